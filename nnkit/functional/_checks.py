@@ -1,0 +1,88 @@
+"""Argument checks. Every message names the argument, what was expected and what came."""
+
+import math
+from collections.abc import Sequence
+from types import EllipsisType
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
+
+
+def tensor(
+    name: str,
+    value: Tensor,
+    shape: Sequence[int | str | EllipsisType],
+    *,
+    dtypes: Sequence[torch.dtype] = FLOATS,
+    device: torch.device | None = None,
+) -> None:
+    """Check a dense tensor.
+
+    In `shape`, an int is an exact size, a string is any positive size, and a leading `...` is any
+    number of dimensions of any size.
+    """
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name}: expected a dense tensor, got {value.layout}")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name}: expected dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name}: expected a tensor on {device}, got one on {value.device}")
+    if not _fits(value.shape, shape):
+        expected = ", ".join(
+            "..." if size is ... else f"{size} ≥ 1" if isinstance(size, str) else str(size) for size in shape
+        )
+        raise ValueError(f"{name}: expected shape [{expected}], got {list(value.shape)}")
+
+
+def _fits(actual: Sequence[int], pattern: Sequence[int | str | EllipsisType]) -> bool:
+    if len(pattern) > 0 and pattern[0] is ...:
+        pattern = pattern[1:]
+        actual = actual[max(len(actual) - len(pattern), 0) :]
+    if len(actual) != len(pattern):
+        return False
+    for size, wanted in zip(actual, pattern, strict=True):
+        if size < 1 if isinstance(wanted, str) else size != wanted:
+            return False
+    return True
+
+
+def integer(name: str, value: int, *, low: int = 1, high: int | None = None) -> None:
+    """Check an int in [low, high]."""
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name}: expected an int, got {type(value).__name__}")
+    if value < low or (high is not None and value > high):
+        expected = f"at least {low}" if high is None else f"{low} to {high}"
+        raise ValueError(f"{name}: expected {expected}, got {value}")
+
+
+def number(
+    name: str,
+    value: float,
+    *,
+    low: float = 0.0,
+    high: float = math.inf,
+    open_low: bool = False,
+    open_high: bool = False,
+) -> None:
+    """Check a finite number between `low` and `high`. An open end excludes its bound."""
+    if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat)):
+        raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
+    open_low, open_high = open_low or low == -math.inf, open_high or high == math.inf
+    if not ((value > low if open_low else value >= low) and (value < high if open_high else value <= high)):
+        interval = f"{'(' if open_low else '['}{low:g}, {high:g}{')' if open_high else ']'}"
+        raise ValueError(f"{name}: expected a number in {interval}, got {value}")
+
+
+def flag(name: str, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}: expected True or False, got {value!r}")
+
+
+def choice(name: str, value: object, options: Sequence[object]) -> None:
+    if value not in options:
+        raise ValueError(f"{name}: expected one of {', '.join(map(repr, options))}, got {value!r}")

@@ -1,0 +1,1 @@
+"""The nn.Modules: parameters, initialisation and composition."""

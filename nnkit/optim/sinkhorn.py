@@ -1,0 +1,170 @@
+"""SinkhornOptimizer: a torch optimizer over `nnkit.ops.sinkhorn_update`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from nnkit import ops
+from nnkit.functional import _checks as check
+from nnkit.functional.sinkhorn import MOMENTUM_DTYPES, check_update_settings, check_update_tensors
+
+_FORMAT_VERSION = 1
+_UPDATE_SETTINGS = ("lr", "momentum", "nesterov", "steps", "tau", "gamma", "eps", "weight_decay")
+# Odd and far apart, so that no two (seed, parameter, step) triples of a real run share their noise.
+_SEED_STRIDE, _PARAMETER_STRIDE = 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F
+
+
+class SinkhornOptimizer(torch.optim.Optimizer):
+    """Momentum whose rows and columns are balanced to equal norms, for embedding tables and output heads.
+
+    Every parameter is a matrix with one row per token or n-gram; `nnkit.split_parameters` finds them.
+    A row whose momentum is at most `tau` times the mean stays still, and the others move by an RMS of
+    `gamma`·`lr`. `steps` counts the row and column normalisations and is odd. `weight_decay` is decoupled.
+
+    `stochastic_rounding` keeps updates smaller than a bfloat16 parameter's spacing from being lost.
+    Its noise depends only on `seed`, the parameter's position and its step count.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        *,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        steps: int = 11,
+        tau: float = 1e-3,
+        gamma: float = 0.18,
+        eps: float = 1e-20,
+        weight_decay: float = 0.0,
+        momentum_dtype: torch.dtype = torch.float32,
+        stochastic_rounding: bool = False,
+        seed: int = 0,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "steps": steps,
+            "tau": tau,
+            "gamma": gamma,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "momentum_dtype": momentum_dtype,
+            "stochastic_rounding": stochastic_rounding,
+            "seed": seed,
+            # Kept in the groups, because tools that rebuild a state dict drop unknown top-level keys.
+            "format_version": _FORMAT_VERSION,
+        }
+        _check_settings(defaults)
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            _check_group(self.param_groups[-1])
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Returns the closure's result, if one is given."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+
+        # Everything is checked first, so that a refusal leaves no parameter updated.
+        for group in self.param_groups:
+            _check_group(group)
+        updates = [(index, *entry) for index, entry in enumerate(_entries(self.param_groups))]
+        updates = [(index, group, param) for index, group, param in updates if param.grad is not None]
+        for _, _, param in updates:
+            if state := self.state.get(param):
+                check_update_tensors(param, param, state["momentum_buffer"], None)
+        with torch.no_grad():
+            for index, group, param in updates:
+                self._update(index, group, param)
+        return loss
+
+    def _update(self, index: int, group: dict[str, Any], param: Any) -> None:
+        state = self.state.get(param) or {
+            "momentum_buffer": torch.zeros(param.shape, device=param.device, dtype=group["momentum_dtype"]),
+            # On the device, so that a replayed CUDA graph draws fresh rounding noise.
+            "step": torch.zeros((), device=param.device, dtype=torch.int64),
+        }
+        rounding_seed = None
+        if group["stochastic_rounding"] and param.dtype == torch.bfloat16:
+            rounding_seed = state["step"] + (group["seed"] * _SEED_STRIDE + index * _PARAMETER_STRIDE) % 2**62
+        # Coalescing sums a row's repeats in a fixed order.
+        grad = param.grad.coalesce().to_dense() if param.grad.is_sparse else param.grad
+        settings = {name: group[name] for name in _UPDATE_SETTINGS}
+        ops.sinkhorn_update(param, grad, state["momentum_buffer"], rounding_seed=rounding_seed, **settings)
+        state["step"] += 1
+        self.state[param] = state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a copy of `state_dict` in its own dtypes. One that does not fit changes nothing."""
+        restored: dict[Tensor, dict[str, Tensor]] = {}
+
+        # torch casts state to each parameter's dtype, so the state goes around it. As hooks, these
+        # two run after the user's pre-hooks and before the user's post-hooks.
+        def withhold_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            restored.update(_restored_state(self.param_groups, saved))
+            return {**saved, "state": {}}
+
+        with (
+            self.register_load_state_dict_pre_hook(withhold_state),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(restored), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+
+def _entries(groups: Iterable[dict[str, Any]]) -> list[tuple[dict[str, Any], Any]]:
+    return [(group, param) for group in groups for param in group["params"]]
+
+
+def _check_settings(group: dict[str, Any]) -> None:
+    check_update_settings(*(group[name] for name in _UPDATE_SETTINGS))
+    check.choice("momentum_dtype", group["momentum_dtype"], MOMENTUM_DTYPES)
+    check.flag("stochastic_rounding", group["stochastic_rounding"])
+    check.integer("seed", group["seed"], low=0)
+
+
+def _check_group(group: dict[str, Any]) -> None:
+    _check_settings(group)
+    for position, param in enumerate(group["params"]):
+        name = f"parameter {group['param_names'][position] if 'param_names' in group else position}"
+        if param.ndim != 2:
+            raise ValueError(
+                f"{name}: expected a matrix [rows, width], got shape {list(param.shape)}. "
+                "nnkit.split_parameters(model) separates the tables from what another optimizer should train"
+            )
+        check.tensor(name, param, (..., "width"))
+        if group["stochastic_rounding"] and param.dtype == torch.float16:
+            raise TypeError(f"{name}: expected bfloat16 or float32 with stochastic_rounding, got torch.float16")
+
+
+def _restored_state(groups: list[dict[str, Any]], saved: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
+    """Check a state dict against the optimizer's groups, and copy its state to the parameters' devices."""
+    versions = {group.get("format_version") for group in saved.get("param_groups", [{}])}
+    if versions != {_FORMAT_VERSION}:
+        found = "none, so another optimizer saved it" if None in versions else ", ".join(map(str, versions))
+        raise ValueError(f"state_dict: expected format version {_FORMAT_VERSION}, got {found}")
+    sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved["param_groups"]))
+    if sizes != saved_sizes:
+        raise ValueError(f"state_dict: expected groups of {sizes} parameters, got {saved_sizes}")
+    for group, saved_group in zip(groups, saved["param_groups"], strict=True):
+        _check_group({**saved_group, "params": group["params"]})
+
+    restored = {}
+    for (_, param), (_, key) in zip(_entries(groups), _entries(saved["param_groups"]), strict=True):
+        if state := saved["state"].get(key):
+            name = f"state_dict, parameter {key}"
+            check.tensor(f"{name}, momentum_buffer", state.get("momentum_buffer"), param.shape, dtypes=MOMENTUM_DTYPES)
+            check.tensor(f"{name}, step", state.get("step"), (), dtypes=(torch.int64,))
+            restored[param] = {field: state[field].to(param.device, copy=True) for field in ("momentum_buffer", "step")}
+    return restored

@@ -1,0 +1,60 @@
+"""Runs the kernels on the GPU if there is one, else in Triton's interpreter."""
+
+import fcntl
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+import nnkit
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "quick",
+    max_examples=12,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    # Shrinking would compile a kernel for every candidate.
+    phases=[Phase.explicit, Phase.generate] if HAS_GPU else list(Phase),
+)
+settings.register_profile("thorough", settings.get_profile("quick"), max_examples=200, derandomize=False)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture(params=["eager", "triton"])
+def backend(request):
+    """Forces each backend in turn, so that a fallback cannot pass for a kernel."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    with nnkit.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _isolate(request):
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if marks & {"gpu", "large"} and not HAS_GPU:
+        pytest.skip("needs a CUDA device")
+    torch.manual_seed(0)
+    if "large" not in marks:
+        yield
+        return
+    with Path(tempfile.gettempdir(), f"nnkit-large-tests-{os.getuid()}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
