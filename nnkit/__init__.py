@@ -2,17 +2,36 @@
 
 from nnkit import functional, ops
 from nnkit.backend import get_backend, set_backend, use_backend
+from nnkit.modules.activation import SwiGLU
+from nnkit.modules.engram import Engram
+from nnkit.modules.engram_cache import EngramCache
 from nnkit.modules.engram_gate import EngramGate
 from nnkit.modules.mhc import MHCBlock, MHCExpand, MHCHead
+from nnkit.modules.moe import Experts, MoE
+from nnkit.modules.ngram_hash import NgramHash
+from nnkit.modules.router import Router, Routing
+from nnkit.modules.sampler import TopKSampler
+from nnkit.optim import SinkhornOptimizer, split_parameters
 
 __all__ = [
+    "Engram",
+    "EngramCache",
     "EngramGate",
+    "Experts",
     "MHCBlock",
     "MHCExpand",
     "MHCHead",
+    "MoE",
+    "NgramHash",
+    "Router",
+    "Routing",
+    "SinkhornOptimizer",
+    "SwiGLU",
+    "TopKSampler",
     "functional",
     "get_backend",
     "ops",
     "set_backend",
+    "split_parameters",
     "use_backend",
 ]

@@ -1,6 +1,9 @@
 """Entry points with the signatures of `nnkit.functional`, which run fused kernels where they can."""
 
+from nnkit.functional.activation import silu_and_mul
+from nnkit.functional.experts import moe_experts
 from nnkit.functional.gate import engram_gate
+from nnkit.functional.hash import engram_hash
 from nnkit.functional.mhc import (
     mhc_block,
     mhc_coefficients,
@@ -10,10 +13,12 @@ from nnkit.functional.mhc import (
     mhc_pre_apply_mix,
     mhc_sinkhorn,
 )
+from nnkit.functional.routing import moe_topk_gate, normalize_weight, topk_gate
 from nnkit.functional.sinkhorn import sinkhorn_finalize, sinkhorn_momentum_update, sinkhorn_step, sinkhorn_update
 
 __all__ = [
     "engram_gate",
+    "engram_hash",
     "mhc_block",
     "mhc_coefficients",
     "mhc_expand",
@@ -21,8 +26,13 @@ __all__ = [
     "mhc_post",
     "mhc_pre_apply_mix",
     "mhc_sinkhorn",
+    "moe_experts",
+    "moe_topk_gate",
+    "normalize_weight",
+    "silu_and_mul",
     "sinkhorn_finalize",
     "sinkhorn_momentum_update",
     "sinkhorn_step",
     "sinkhorn_update",
+    "topk_gate",
 ]

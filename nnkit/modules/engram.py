@@ -1,0 +1,120 @@
+"""Engram: a memory of n-grams that is looked up by token ids and gated into the streams."""
+
+import torch
+from torch import Tensor, nn
+
+from nnkit.functional import _checks as check
+from nnkit.functional._precision import compute_dtype
+from nnkit.functional.gate import gated_values
+from nnkit.functional.hash import MAX_ROWS
+from nnkit.modules._engram_table import EngramTable
+from nnkit.modules._projection import Projection
+from nnkit.modules._short_conv import ShortConv
+from nnkit.modules.engram_cache import EngramCache, blank_cache, check_cache
+from nnkit.modules.engram_gate import EngramGate
+
+
+class Engram(nn.Module):
+    """Adds what its table holds for each token's n-grams to the streams x [..., streams, hidden_size].
+
+    `embed` holds the rows, `wkv` projects a token's rows to a key per stream and one value, and `gate`
+    weighs that value. With `conv=True`, the gated value w enters as w + SiLU(conv(RMSNorm(w))).
+
+    `num_rows`, `max_ngram` and `heads` are those of the `NgramHash` that makes the row ids.
+    `sparse=True` gives the table a sparse gradient, and `storage="host"` keeps it in CPU memory.
+    With `init="identity"` the value starts at 0, so the layer starts by returning x.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_rows: int,
+        *,
+        max_ngram: int = 3,
+        heads: int = 8,
+        row_width: int = 64,
+        streams: int = 4,
+        conv: bool = False,
+        sparse: bool = False,
+        storage: str = "device",
+        init: str = "normal",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check.integer("hidden_size", hidden_size)
+        check.integer("num_rows", num_rows, high=MAX_ROWS)
+        check.integer("max_ngram", max_ngram, low=2)
+        check.integer("heads", heads)
+        check.integer("row_width", row_width)
+        check.integer("streams", streams)
+        check.flag("conv", conv)
+        check.flag("sparse", sparse)
+        check.choice("storage", storage, ("device", "host"))
+        check.choice("init", init, ("normal", "identity"))
+        check.choice("dtype", dtype, (None, *check.FLOATS))
+        self.hidden_size, self.num_rows, self.max_ngram, self.heads = hidden_size, num_rows, max_ngram, heads
+        self.row_width, self.streams, self.storage, self.init = row_width, streams, storage, init
+        self.columns = (max_ngram - 1) * heads
+
+        self.embed = EngramTable(num_rows, row_width, sparse, storage == "host", device, dtype)
+        zero_outputs = hidden_size if init == "identity" else 0
+        self.wkv = Projection(
+            self.columns * row_width, (streams + 1) * hidden_size, device, dtype, zero_outputs=zero_outputs
+        )
+        self.gate = EngramGate(hidden_size, streams=streams, device=device, dtype=dtype)
+        self.conv = ShortConv(hidden_size, streams, max_ngram, device, dtype) if conv else None
+
+    def reset_parameters(self) -> None:
+        for part in (self.embed, self.wkv, self.gate, self.conv):
+            if part is not None:
+                part.reset_parameters()
+
+    def new_cache(self, *batch_shape: int) -> EngramCache:
+        """The convolution's history for sequences that have not begun. Without `conv` it is empty."""
+        positions, features, dtype, device = self._history_layout()
+        return blank_cache(batch_shape, positions, features, 0, dtype, device)
+
+    def _history_layout(self) -> tuple[int, int, torch.dtype, torch.device]:
+        positions, weight = 0 if self.conv is None else self.conv.reach, self.gate.weight_hidden
+        return positions, self.streams * self.hidden_size, compute_dtype(weight), weight.device
+
+    def forward(
+        self,
+        x: Tensor,
+        rows: Tensor,
+        *,
+        mask: Tensor | None = None,
+        document_ids: Tensor | None = None,
+        cache: EngramCache | None = None,
+    ) -> Tensor:
+        """`rows` [..., (max_ngram - 1)·heads] is this layer's part of the `NgramHash` result.
+
+        A token whose bool `mask` [...] is False passes through unchanged. The convolution runs along
+        the last leading dimension, stops wherever `document_ids` [...] changes, and continues from `cache`.
+        """
+        check.tensor("x", x, (..., self.streams, self.hidden_size), device=self.gate.weight_hidden.device)
+        tokens = x.shape[:-2]
+        if self.conv is not None and len(tokens) == 0:
+            raise ValueError(f"x: expected a sequence dimension for the convolution, got shape {list(x.shape)}")
+        check.tensor("rows", rows, (*tokens, self.columns), dtypes=check.INDICES, device=x.device)
+        if mask is not None:
+            check.tensor("mask", mask, tokens, dtypes=(torch.bool,), device=x.device)
+        if document_ids is not None:
+            check.tensor("document_ids", document_ids, tokens, dtypes=check.INDICES, device=x.device)
+        if cache is not None:
+            check_cache(cache, tokens[:-1], *self._history_layout())
+
+        kv, gate = self.wkv(self.embed(rows).flatten(-2)), self.gate
+        if self.conv is None:
+            return gate(x, kv, mask=mask)
+        wide = x.to(compute_dtype(x, kv))
+        w = gated_values(wide, kv, gate.weight_hidden, gate.weight_embed, gate.clamp_value, gate.eps, mask)
+        update = w + self.conv(w, document_ids, cache)
+        if mask is not None:
+            update = update.where(mask[..., None, None], 0.0)
+        return (wide + update).to(x.dtype)
+
+    def extra_repr(self) -> str:
+        names = ("hidden_size", "num_rows", "max_ngram", "heads", "row_width", "streams", "storage", "init")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
