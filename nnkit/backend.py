@@ -5,10 +5,13 @@ import functools
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _KERNEL_BACKENDS = ("triton", "tilelang")
 _BACKENDS = ("auto", "eager", *_KERNEL_BACKENDS)
@@ -53,29 +56,45 @@ def use_backend(name: str) -> Iterator[None]:
         set_backend(previous)
 
 
-def _select(op: str, implemented: Sequence[str], tensors: Sequence[Tensor], limit: str | None) -> str:
-    """The backend that runs `op` on `tensors`. `limit` names a kernel limit that they exceed, if any."""
-    setting, device = _setting.name, tensors[0].device
+def backend_for(device: torch.device | str) -> str:
+    """The backend that ops with kernels take on `device` under the current setting.
+
+    Raises ValueError where a named backend cannot run.
+    """
+    return _select("its ops", ("triton",), torch.device(device), None)
+
+
+def _select(op: str, implemented: Sequence[str], device: torch.device, limit: str | None) -> str:
+    """The backend that runs `op`. `limit` names a limit of the kernels that the inputs exceed, if any."""
+    setting = _setting.name
     if setting == "eager" or (setting == "auto" and device.type in ("cpu", "meta")):
         return "eager"
 
     backend = "triton" if setting == "auto" else setting
-    if backend not in implemented:
-        reason: str | None = f"it has no {backend} kernel"
-    elif any(tensor.dtype == torch.float64 for tensor in tensors):
-        reason = "the kernels take bfloat16, float16 and float32, got float64"
-    else:
+    if backend in implemented:
         reason = _device_obstacle(device.type, device.index) or limit
+    else:
+        reason = f"there is no {backend} kernel"
 
     if reason is None:
         return backend
     if setting != "auto":
-        raise ValueError(f"the {backend} backend cannot run {op}: {reason}")
+        raise ValueError(f"backend {backend!r} cannot run {op}: {reason}")
     _warn_once(f"nnkit runs {op} on the slower eager backend: {reason}")
     return "eager"
 
 
-@torch.compiler.assume_constant_result
+def _untraced(function: Callable[P, R]) -> Callable[P, R]:
+    """Make torch.compile call `function` as it traces, and keep the result.
+
+    This is all that `torch.compiler.assume_constant_result` does, but calling that imports the
+    compiler, and Triton with it.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_untraced
 def _device_obstacle(device_type: str, index: int | None) -> str | None:
     return _triton_obstacle(device_type, index)
 
@@ -101,8 +120,7 @@ def _triton_obstacle(device_type: str, index: int | None) -> str | None:
 _warned: set[str] = set()
 
 
-# The decorator makes torch.compile call this while it traces, as it cannot put a warning in a graph.
-@torch.compiler.assume_constant_result
+@_untraced
 def _warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
