@@ -45,6 +45,25 @@ def backend(request):
         yield request.param
 
 
+@pytest.fixture
+def triton_backend():
+    pytest.importorskip("triton")
+    with nnkit.use_backend("triton"):
+        yield
+
+
+@pytest.fixture
+def poisoned_allocations(monkeypatch):
+    """Fills uninitialised tensors with NaN, so that an element that a kernel skips shows."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(self, *args, **kwargs):
+        tensor = new_empty(self, *args, **kwargs)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+
+
 @pytest.fixture(autouse=True)
 def _isolate(request):
     marks = {mark.name for mark in request.node.iter_markers()}

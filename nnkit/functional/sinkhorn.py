@@ -145,6 +145,13 @@ def initial_row_scale(row_norm: Tensor, tau: float) -> Tensor:
     return (row_norm > tau * row_norm.mean()) + 0 * row_norm
 
 
+def rate_on(device: torch.device, lr: float | Tensor, dtype: torch.dtype) -> Tensor:
+    """The learning rate as a scalar tensor. A product takes a host scalar without waiting, as a copy would not."""
+    if isinstance(lr, Tensor):
+        lr = lr.reshape(()).to(lr.device if lr.is_cpu else device, dtype)
+    return torch.ones((), device=device, dtype=dtype) * lr
+
+
 def _scramble(bits: Tensor) -> Tensor:
     """A bijective hash of 32-bit values held in int64. The multiplier keeps products below 2⁶³."""
     for _ in range(2):
@@ -199,6 +206,6 @@ def sinkhorn_update(
     balanced = sinkhorn_finalize(direction, row_scale, col_scale, eps, gamma * math.sqrt(weight.shape[1]))
 
     dtype = compute_dtype(weight, balanced)
-    rate = lr.reshape(()).to(weight.device, dtype) if isinstance(lr, Tensor) else lr
+    rate = rate_on(weight.device, lr, dtype)
     updated = weight.to(dtype) * (1 - rate * weight_decay) - rate * balanced
     weight.copy_(updated if rounding_seed is None else _round_stochastically(updated.float(), rounding_seed))

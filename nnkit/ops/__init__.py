@@ -1,20 +1,12 @@
 """Entry points with the signatures of `nnkit.functional`, which run fused kernels where they can."""
 
-from nnkit.functional.activation import silu_and_mul
-from nnkit.functional.experts import moe_experts
-from nnkit.functional.gate import engram_gate
-from nnkit.functional.hash import engram_hash
-from nnkit.functional.mhc import (
-    mhc_block,
-    mhc_coefficients,
-    mhc_expand,
-    mhc_head,
-    mhc_post,
-    mhc_pre_apply_mix,
-    mhc_sinkhorn,
-)
-from nnkit.functional.routing import moe_topk_gate, normalize_weight, topk_gate
-from nnkit.functional.sinkhorn import sinkhorn_finalize, sinkhorn_momentum_update, sinkhorn_step, sinkhorn_update
+# These have no kernels, so their definitions run under every backend setting.
+from nnkit.functional import engram_hash, moe_experts, moe_topk_gate, normalize_weight, silu_and_mul, topk_gate
+from nnkit.ops.gate import engram_gate
+from nnkit.ops.mhc.block import mhc_block
+from nnkit.ops.mhc.coefficients import mhc_coefficients, mhc_head, mhc_sinkhorn
+from nnkit.ops.mhc.mixing import mhc_expand, mhc_post, mhc_pre_apply_mix
+from nnkit.ops.sinkhorn import sinkhorn_finalize, sinkhorn_momentum_update, sinkhorn_step, sinkhorn_update
 
 __all__ = [
     "engram_gate",

@@ -1,0 +1,55 @@
+"""Device functions that every family uses."""
+
+import triton
+import triton.language as tl
+
+# The interpreter truncates to bfloat16 and multiplies bfloat16 matrices wrongly, so both are spelt out for it.
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load as float32, with zeros where masked."""
+    return tl.load(pointers, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Round float32 to the nearest value of DTYPE."""
+    if INTERPRETED and tl.bfloat16 == DTYPE:
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value == value, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
+        result = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = value.to(DTYPE)
+    return result
+
+
+@triton.jit
+def store(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, narrow(value, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def tile_rows(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """A tile's row numbers [ROWS, 1], in int64 so that offsets can pass 2³¹."""
+    return tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+
+
+@triton.jit
+def own_tile(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """Row [ROWS, 1] and column [1, COLUMNS] numbers, on a flat grid with one program per tile."""
+    BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    program = tl.program_id(0)
+    return tile_rows(program // BLOCKS, ROWS), program % BLOCKS * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def lane_sums(values: tl.tensor) -> tl.tensor:
+    """Sum each 8 neighbours of a row. One thread holds them, so this needs no shuffle."""
+    return tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 8, 8)), 2)
+
+
+@triton.jit
+def sigmoid(logit: tl.tensor) -> tl.tensor:
+    return tl.div_rn(1.0, 1.0 + tl.exp(-logit))

@@ -1,0 +1,70 @@
+"""Host-side helpers for launchers."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+
+class Tile(NamedTuple):
+    """Launch settings. They depend on widths, dtypes and the device, never on the token count."""
+
+    rows: int
+    columns: int
+    warps: int = 4
+    stages: int = 1
+    # For kernels that loop over tokens: programs per multiprocessor.
+    occupancy: int = 1
+
+    def options(self) -> dict[str, int]:
+        return {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": self.warps, "num_stages": self.stages}
+
+
+class Hardware(NamedTuple):
+    multiprocessors: int
+    # Hopper's 227 KiB of shared memory per program, which the deepest pipelines need. Others have 64 to 163.
+    roomy: bool
+    has_tf32: bool
+
+
+@functools.cache
+def hardware(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        # The interpreter. Two multiprocessors are enough to exercise the partial sums.
+        return Hardware(2, roomy=True, has_tf32=True)
+    properties, nvidia = torch.cuda.get_device_properties(device), torch.version.hip is None
+    roomy = nvidia and properties.shared_memory_per_block_optin >= 227 * 1024
+    return Hardware(properties.multi_processor_count, roomy, has_tf32=nvidia)
+
+
+# Triton's own two go through its constexpr machinery, at a few microseconds a call.
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def power_of_two(size: int) -> int:
+    """The smallest power of two that is at least `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def row_tile(width: int, columns: int, elements: int, warps: int = 4, stages: int = 1, occupancy: int = 1) -> Tile:
+    """A tile of `elements` values and at most `columns` columns. Narrow rows are taken several at a time."""
+    columns = min(columns, max(power_of_two(width), 16))
+    return Tile(max(elements // columns, 1), columns, warps, stages, occupancy)
+
+
+def share_rows(rows: int, tile: Tile, device: torch.device, siblings: int = 1) -> tuple[int, Any]:
+    """How many programs take turns over `rows`, and how many tiles each takes.
+
+    `siblings` programs work on every tile, each on its own part of it.
+    """
+    tiles = cdiv(rows, tile.rows)
+    programs = max(min(hardware(device).multiprocessors * tile.occupancy // siblings, tiles), 1)
+    return programs, loop_count(cdiv(tiles, programs))
+
+
+def loop_count(count: int) -> Any:
+    """A kernel argument that bounds a loop. Triton 3.6's interpreter fails on a plain int under NumPy 2.4."""
+    return tl.constexpr(count) if triton.knobs.runtime.interpret else count

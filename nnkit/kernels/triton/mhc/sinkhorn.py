@@ -1,0 +1,92 @@
+"""mhc_sinkhorn on logits [T, n, n], in registers. Backward repeats the rounds and keeps only their divisors."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nnkit.kernels.triton.device import load, store, tile_rows
+from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two
+
+
+@triton.jit
+def matrix_cells(STREAMS: tl.constexpr, PADDED: tl.constexpr) -> tl.tuple:
+    """The offsets [1, PADDED, PADDED] of a matrix's cells, and which of them exist."""
+    i = tl.arange(0, PADDED)[None, :, None]
+    j = tl.arange(0, PADDED)[None, None, :]
+    return i * STREAMS + j, (i < STREAMS) & (j < STREAMS)
+
+
+@triton.jit
+def _softmax(logits: tl.tensor, real: tl.tensor) -> tl.tensor:
+    # Not -inf, which would make a padding row NaN.
+    peak = tl.max(tl.where(real, logits, -3.4028234e38), 2, keep_dims=True)
+    weights = tl.where(real, tl.exp(logits - peak), 0.0)
+    return weights / _divisor(weights, real, 0.0, 2)
+
+
+@triton.jit
+def _divisor(comb: tl.tensor, real: tl.tensor, eps: float, AXIS: tl.constexpr) -> tl.tensor:
+    return tl.where(real, tl.sum(comb, AXIS, keep_dims=True) + eps, 1.0)
+
+
+@triton.jit
+def balance(logits: tl.tensor, real: tl.tensor, eps: float, ITERS: tl.constexpr) -> tl.tensor:
+    comb = tl.where(real, _softmax(logits, real) + eps, 0.0)
+    comb /= _divisor(comb, real, eps, 1)
+    for _ in range(ITERS - 1):
+        comb /= _divisor(comb, real, eps, 2)
+        comb /= _divisor(comb, real, eps, 1)
+    return comb
+
+
+@triton.jit
+def balance_backward(grad: tl.tensor, logits: tl.tensor, real: tl.tensor, eps: float, ITERS: tl.constexpr) -> tl.tensor:
+    """The gradient of the logits. `grad` must be zero in the padding."""
+    softmax = _softmax(logits, real)
+    comb = tl.where(real, softmax + eps, 0.0)
+    divisors = ()
+    for step in tl.static_range(2 * ITERS - 1):
+        divisors += (_divisor(comb, real, eps, 1 + step % 2),)
+        comb /= divisors[step]
+    for step in tl.static_range(2 * ITERS - 2, -1, -1):
+        grad = (grad - tl.sum(grad * comb, 1 + step % 2, keep_dims=True)) / divisors[step]
+        comb *= divisors[step]
+    return softmax * (grad - tl.sum(grad * softmax, 2, keep_dims=True))
+
+
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["logits_ptr", "grad_ptr", "out_ptr"])
+def _sinkhorn(
+    logits_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    tokens: int,
+    eps: float,
+    ITERS: tl.constexpr,
+    STREAMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tile_rows(tl.program_id(0), ROWS)[:, :, None]
+    cell, real = matrix_cells(STREAMS, COLUMNS)
+    at, mask = token * (STREAMS * STREAMS) + cell, (token < tokens) & real
+    logits = load(logits_ptr + at, mask)
+    if grad_ptr is None:
+        store(out_ptr + at, balance(logits, real, eps, ITERS), mask)
+    else:
+        store(out_ptr + at, balance_backward(load(grad_ptr + at, mask), logits, real, eps, ITERS), mask)
+
+
+def matrix_tile(streams: int) -> Tile:
+    """One cell a thread where a matrix fits a warp, since the rounds are a chain of latencies."""
+    padded = power_of_two(streams)
+    return Tile(max(128 // padded**2, 4), padded)
+
+
+def sinkhorn_backward(logits: Tensor, grad: Tensor | None, iters: int, eps: float, out: Tensor) -> None:
+    streams = logits.shape[-1]
+    tokens, tile = logits.numel() // streams**2, matrix_tile(streams)
+    _sinkhorn[(cdiv(tokens, tile.rows),)](logits, grad, out, tokens, eps, iters, streams, **tile.options())
+
+
+def sinkhorn_forward(logits: Tensor, iters: int, eps: float, out: Tensor) -> None:
+    sinkhorn_backward(logits, None, iters, eps, out)

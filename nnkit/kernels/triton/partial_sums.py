@@ -1,0 +1,47 @@
+"""Adds up per-program partial sums in a fixed order, which atomics would not."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nnkit.kernels.triton.device import load, store
+from nnkit.kernels.triton.launch import cdiv, loop_count, power_of_two
+
+
+@triton.jit
+def own_sums(
+    partials_ptr: tl.tensor, count: int, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """This program's columns of partials [count, WIDTH], and their sums."""
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, count, ROWS):
+        row = start + tl.arange(0, ROWS).to(tl.int64)[:, None]
+        total += load(partials_ptr + row * WIDTH + column[None, :], (row < count) & (column < WIDTH)[None, :])
+    return column, tl.sum(total, 0)
+
+
+def launch_over_sums(kernel: triton.JITFunction, partials: Tensor, *arguments: object) -> None:
+    """Launch a kernel that starts with `own_sums` of partials [count, ...]."""
+    width = partials.shape[1:].numel()
+    columns = min(max(power_of_two(width) // 256, 16), 512)
+    kernel[(cdiv(width, columns),)](
+        partials, loop_count(partials.shape[0]), *arguments, WIDTH=width, ROWS=2048 // columns, COLUMNS=columns
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sum_partials(
+    partials_ptr: tl.tensor,
+    count: int,
+    out_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    column, total = own_sums(partials_ptr, count, WIDTH, ROWS, COLUMNS)
+    store(out_ptr + column, total, column < WIDTH)
+
+
+def sum_partials(partials: Tensor, out: Tensor) -> None:
+    launch_over_sums(_sum_partials, partials, out)

@@ -1,0 +1,102 @@
+"""sinkhorn_finalize: alpha·U with unit rows, stored as it is or applied straight to a weight."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nnkit.kernels.triton.device import load, store, tile_rows
+from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two, row_tile
+from nnkit.kernels.triton.sinkhorn.scaled import RESIDENT_COLUMNS, row_norms, scaled_tile
+
+
+@triton.jit
+def _scramble(bits: tl.tensor) -> tl.tensor:
+    for _ in tl.static_range(2):
+        bits = (bits ^ (bits >> 16)) * 0x45D9F3B
+    return bits ^ (bits >> 16)
+
+
+@triton.jit
+def _round_stochastically(value: tl.tensor, seed: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """A float32 value that bfloat16 holds exactly, with the same noise as the definition draws."""
+    key = _scramble(_scramble(seed.to(tl.uint32)) ^ (seed >> 32).to(tl.uint32))
+    noise = _scramble(_scramble(_scramble(row.to(tl.uint32)) ^ key) ^ column.to(tl.uint32)) & 0xFFFF
+    rounded = ((value.to(tl.uint32, bitcast=True) + noise) >> 16 << 16).to(tl.float32, bitcast=True)
+    return tl.where(value == value, rounded, value)
+
+
+@triton.jit
+def _emit(
+    balanced: tl.tensor,
+    out_ptr: tl.tensor,
+    lr_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    weight_decay: float,
+    row: tl.tensor,
+    written: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    out, mask = out_ptr + row * WIDTH + column, written & (column < WIDTH)
+    if lr_ptr is not None:
+        lr = tl.load(lr_ptr)
+        balanced = load(out, mask) * (1 - lr * weight_decay) - lr * balanced
+    if seed_ptr is not None:
+        balanced = _round_stochastically(balanced, tl.load(seed_ptr), row, column)
+    store(out, balanced, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _finalize(
+    matrix_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor,
+    col_scale_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lr_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    rows: int,
+    eps: float,
+    alpha: float,
+    weight_decay: float,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column = tile_rows(tl.program_id(0), ROWS), tl.arange(0, COLUMNS)[None, :]
+    written = row < rows
+    row_scale = load(row_scale_ptr + row, written)
+    if lr_ptr is not None:
+        # Only decay changes a masked row of a weight.
+        written &= (row_scale != 0) | (weight_decay != 0)
+    first = scaled_tile(matrix_ptr, col_scale_ptr, row, row_scale, column, WIDTH)
+    inverse = tl.div_rn(1.0, row_norms(first, matrix_ptr, col_scale_ptr, row, row_scale, WIDTH, COLUMNS) + eps)
+    _emit(first * inverse * alpha, out_ptr, lr_ptr, seed_ptr, weight_decay, row, written, column, WIDTH)
+    for start in range(COLUMNS, WIDTH, COLUMNS):
+        tile = scaled_tile(matrix_ptr, col_scale_ptr, row, row_scale, start + column, WIDTH)
+        _emit(tile * inverse * alpha, out_ptr, lr_ptr, seed_ptr, weight_decay, row, written, start + column, WIDTH)
+
+
+def _tile(width: int) -> Tile:
+    elements = min(max(power_of_two(width), 2048), RESIDENT_COLUMNS)
+    return row_tile(width, elements, elements, elements // 512)
+
+
+def descend(
+    matrix: Tensor,
+    row_scale: Tensor,
+    col_scale: Tensor,
+    eps: float,
+    alpha: float,
+    weight: Tensor,
+    lr: Tensor | None,
+    weight_decay: float,
+    rounding_seed: Tensor | None,
+) -> None:
+    (rows, width), tile = matrix.shape, _tile(matrix.shape[1])
+    _finalize[(cdiv(rows, tile.rows),)](
+        matrix, row_scale, col_scale, weight, lr, rounding_seed, rows, eps, alpha, weight_decay, width, **tile.options()
+    )
+
+
+def finalize(matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, alpha: float, out: Tensor) -> None:
+    descend(matrix, row_scale, col_scale, eps, alpha, out, None, 0.0, None)

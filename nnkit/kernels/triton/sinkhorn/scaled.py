@@ -1,0 +1,41 @@
+"""Device functions on U = diag(row_scale)·matrix·diag(col_scale), which is never stored."""
+
+import triton
+import triton.language as tl
+
+from nnkit.kernels.triton.device import load
+
+# Up to this width a row stays in registers. A wider one is read twice, the second time mostly from L2.
+RESIDENT_COLUMNS = 8192
+
+
+@triton.jit
+def scaled_tile(
+    matrix_ptr: tl.tensor,
+    col_scale_ptr: tl.tensor,
+    row: tl.tensor,
+    row_scale: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """A tile of U. Rows whose scale is 0, as it must be past the end, are not read."""
+    tile = load(matrix_ptr + row * WIDTH + column, (row_scale != 0) & (column < WIDTH))
+    return tile * row_scale * load(col_scale_ptr + column, column < WIDTH)
+
+
+@triton.jit
+def row_norms(
+    first: tl.tensor,
+    matrix_ptr: tl.tensor,
+    col_scale_ptr: tl.tensor,
+    row: tl.tensor,
+    row_scale: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """The norms [ROWS, 1] of U's rows, whose first tile is already loaded."""
+    squares = first * first
+    for start in range(COLUMNS, WIDTH, COLUMNS):
+        tile = scaled_tile(matrix_ptr, col_scale_ptr, row, row_scale, start + tl.arange(0, COLUMNS)[None, :], WIDTH)
+        squares += tile * tile
+    return tl.sqrt_rn(tl.sum(squares, 1, keep_dims=True))

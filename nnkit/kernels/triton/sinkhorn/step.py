@@ -1,0 +1,94 @@
+"""sinkhorn_step in one read: a program finishes each row in registers and adds it to its own column sums."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nnkit.kernels.triton.device import load, tile_rows
+from nnkit.kernels.triton.launch import Tile, power_of_two, row_tile, share_rows
+from nnkit.kernels.triton.partial_sums import launch_over_sums, own_sums
+from nnkit.kernels.triton.sinkhorn.scaled import RESIDENT_COLUMNS, row_norms, scaled_tile
+
+
+@triton.jit(do_not_specialize=["rows", "steps"])
+def _step(
+    matrix_ptr: tl.tensor,
+    row_scale_ptr: tl.tensor,
+    col_scale_ptr: tl.tensor,
+    next_row_scale_ptr: tl.tensor,
+    row_norm_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    rows: int,
+    steps: int,
+    eps: float,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    column = tl.arange(0, COLUMNS)[None, :]
+    partials = partials_ptr + tl.program_id(0).to(tl.int64) * WIDTH
+    squares = tl.zeros((ROWS, COLUMNS), tl.float32)
+    row = tile_rows(tl.program_id(0), ROWS)
+    row_scale = load(row_scale_ptr + row, row < rows)
+    for _ in range(steps):
+        first = scaled_tile(matrix_ptr, col_scale_ptr, row, row_scale, column, WIDTH)
+        # A tile's load waits for its row scales, so they are fetched one step ahead.
+        ahead = row + tl.num_programs(0) * ROWS
+        scale_ahead = load(row_scale_ptr + ahead, ahead < rows)
+
+        norm = row_norms(first, matrix_ptr, col_scale_ptr, row, row_scale, WIDTH, COLUMNS)
+        inverse = tl.div_rn(1.0, norm + eps)
+        tl.store(row_norm_ptr + row, norm, row < rows)
+        tl.store(next_row_scale_ptr + row, row_scale * inverse, row < rows)
+        first *= inverse
+        squares += first * first
+        for start in range(COLUMNS, WIDTH, COLUMNS):
+            tile = scaled_tile(matrix_ptr, col_scale_ptr, row, row_scale, start + column, WIDTH) * inverse
+            total = load(partials + start + column, start + column < WIDTH) + tl.sum(tile * tile, 0, keep_dims=True)
+            tl.store(partials + start + column, total, start + column < WIDTH)
+        row, row_scale = ahead, scale_ahead
+    tl.store(partials + column, tl.sum(squares, 0, keep_dims=True), column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _finish_columns(
+    partials_ptr: tl.tensor,
+    count: int,
+    col_scale_ptr: tl.tensor,
+    col_sumsq_ptr: tl.tensor,
+    next_col_scale_ptr: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    column, sumsq = own_sums(partials_ptr, count, WIDTH, ROWS, COLUMNS)
+    mask = column < WIDTH
+    col_scale = tl.div_rn(load(col_scale_ptr + column, mask), tl.sqrt_rn(sumsq) + eps)
+    tl.store(col_sumsq_ptr + column, sumsq, mask)
+    tl.store(next_col_scale_ptr + column, tl.where(sumsq > 0, col_scale, 0.0), mask)
+
+
+def _tile(width: int) -> Tile:
+    elements = min(max(power_of_two(width), 4096), RESIDENT_COLUMNS)
+    return row_tile(width, elements, elements, 8, 1, 16384 // elements)
+
+
+def step(
+    matrix: Tensor,
+    row_scale: Tensor,
+    col_scale: Tensor,
+    eps: float,
+    row_norm: Tensor,
+    col_sumsq: Tensor,
+    next_row_scale: Tensor,
+    next_col_scale: Tensor,
+) -> None:
+    (rows, width), tile = matrix.shape, _tile(matrix.shape[1])
+    programs, steps = share_rows(rows, tile, matrix.device)
+    # Columns past the first tile are summed in memory.
+    partials = (col_sumsq.new_zeros if width > tile.columns else col_sumsq.new_empty)(programs, width)
+    _step[(programs,)](
+        matrix, row_scale, col_scale, next_row_scale, row_norm, partials, rows, steps, eps, width, **tile.options()
+    )
+    launch_over_sums(_finish_columns, partials, col_scale, col_sumsq, next_col_scale, eps)

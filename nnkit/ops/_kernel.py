@@ -1,0 +1,115 @@
+"""Joins an op to its kernels: output allocation, the custom op for torch.compile, and the choice of backend."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from nnkit import backend as _backend
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_KERNELS = Path(__file__).parents[1] / "kernels"
+
+# The kernel backends of each op that has any.
+IMPLEMENTED: dict[str, tuple[str, ...]] = {}
+
+
+def kernel(module: str, *, mutates: tuple[str, ...] = ()) -> Callable[[Callable[P, R]], Callable[Concatenate[str, P], R]]:
+    """Turn a typed function that only allocates outputs into `run(backend, *arguments)`, which fills them.
+
+    The launcher is the function of the same name, less its underscore, in `nnkit.kernels.<backend>.<module>`.
+    It gets the arguments and then the outputs, all contiguous and aligned, with their device current.
+    `mutates` names the arguments that it writes to. Arguments are positional, and the first is a tensor.
+    """
+
+    def decorate(allocate: Callable[P, R]) -> Callable[Concatenate[str, P], R]:
+        name = allocate.__name__.lstrip("_")
+        written = [list(inspect.signature(allocate).parameters).index(argument) for argument in mutates]
+        allocate_from: Callable[..., Any] = allocate
+
+        @functools.cache
+        def launcher(backend: str) -> Callable[..., None]:
+            return getattr(importlib.import_module(f"nnkit.kernels.{backend}.{module}"), name)
+
+        def launch(backend: str, *arguments: Any) -> Any:
+            outputs = allocate_from(*arguments)
+            listed = () if outputs is None else outputs if isinstance(outputs, tuple) else (outputs,)
+            dense = [_dense(argument) for argument in arguments]
+            device = arguments[0].device
+            if device.type == "cuda" and device.index != torch.cuda.current_device():
+                with torch.cuda.device(device):
+                    launcher(backend)(*dense, *listed)
+            else:
+                launcher(backend)(*dense, *listed)
+            for position in written:
+                if dense[position] is not arguments[position]:
+                    arguments[position].detach().copy_(dense[position])
+                torch.autograd.graph.increment_version(arguments[position])
+            return outputs
+
+        schema = "(str backend, " + torch.library.infer_schema(allocate, mutates_args=mutates)[1:]
+        qualified_name = f"nnkit::{module.partition('.')[0]}_{name}"
+        custom_op = torch.library.custom_op(qualified_name, launch, mutates_args=mutates, schema=schema)
+        custom_op.register_fake(lambda backend, *arguments: allocate_from(*arguments))
+
+        def run(backend: str, *arguments: Any) -> Any:
+            # The dispatcher would triple the cost of a call, so only compiled graphs go through it.
+            if torch.compiler.is_compiling():
+                return custom_op(backend, *arguments)
+            return launch(backend, *arguments)
+
+        run.source = module.replace(".", "/") + ".py"  # type: ignore[attr-defined]
+        return run  # type: ignore[return-value]
+
+    return decorate
+
+
+def _dense(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        # Triton specialises on alignment: a misaligned view would compile anew and sum in another order.
+        if argument.is_contiguous() and argument.data_ptr() % 16 == 0:
+            return argument
+        return argument.detach().clone(memory_format=torch.contiguous_format)
+    return [_dense(item) for item in argument] if isinstance(argument, list) else argument
+
+
+def selector(op: str, *kernels: Any) -> Callable[..., str]:
+    """Make `select(*tensors, limit=None)`, which names the backend for one call of `op`.
+
+    A backend implements the op if it has a file for each of `kernels`. `limit` is the reason, if there
+    is one, why the kernels decline this call.
+    """
+    implemented = IMPLEMENTED[op] = tuple(
+        backend
+        for backend in _backend._KERNEL_BACKENDS
+        if all((_KERNELS / backend / each.source).exists() for each in kernels)
+    )
+
+    def select(*tensors: Tensor, limit: str | None = None) -> str:
+        for tensor in tensors:
+            if tensor.dtype == torch.float64:
+                limit = "the kernels take bfloat16, float16 and float32, got float64"
+        return _backend._select(op, implemented, tensors[0].device, limit)
+
+    return select
+
+
+def needs_grad(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def floats(like: Tensor, *shape: int) -> Tensor:
+    """An uninitialised float32 tensor on the device of `like`."""
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def like(tensor: Tensor) -> Tensor:
+    """An uninitialised tensor of the same shape and dtype, always contiguous."""
+    return tensor.new_empty(tensor.shape)

@@ -1,0 +1,121 @@
+"""The mHC kernels' outputs. x is [..., n, d] throughout, and fn, scale and base are float32."""
+
+from torch import Tensor
+
+from nnkit.ops._kernel import floats, kernel, like
+
+
+def _one_stream(x: Tensor) -> Tensor:
+    return x.new_empty((*x.shape[:-2], x.shape[-1]))
+
+
+def _per_stream(x: Tensor) -> Tensor:
+    return floats(x, *x.shape[:-1])
+
+
+def _per_pair(x: Tensor) -> Tensor:
+    return floats(x, *x.shape[:-1], x.shape[-2])
+
+
+def _stats(x: Tensor, fn: Tensor) -> Tensor:
+    return floats(x, *x.shape[:-2], fn.shape[0] + 1)
+
+
+@kernel("mhc.expand")
+def expand_forward(x: Tensor, streams: int) -> Tensor:
+    return x.new_empty((*x.shape[:-1], streams, x.shape[-1]))
+
+
+@kernel("mhc.expand")
+def expand_backward(grad: Tensor) -> Tensor:
+    return _one_stream(grad)
+
+
+@kernel("mhc.sinkhorn")
+def sinkhorn_forward(logits: Tensor, iters: int, eps: float) -> Tensor:
+    return like(logits)
+
+
+@kernel("mhc.sinkhorn")
+def sinkhorn_backward(logits: Tensor, grad: Tensor, iters: int, eps: float) -> Tensor:
+    return like(logits)
+
+
+@kernel("mhc.pre_apply_mix")
+def mix_forward(x: Tensor, pre: Tensor) -> Tensor:
+    return _one_stream(x)
+
+
+@kernel("mhc.pre_apply_mix")
+def mix_backward(grad: Tensor, x: Tensor, pre: Tensor) -> tuple[Tensor, Tensor]:
+    return like(x), like(pre)
+
+
+@kernel("mhc.pre_apply_mix")
+def mix_coefficient_grad(grad: Tensor, x: Tensor) -> Tensor:
+    """The gradient of pre alone."""
+    return _per_stream(x)
+
+
+@kernel("mhc.post")
+def post_forward(y: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    return like(x)
+
+
+@kernel("mhc.post")
+def post_backward(
+    grad: Tensor, y: Tensor, x: Tensor, post: Tensor, comb: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return like(y), like(x), like(post), like(comb)
+
+
+@kernel("mhc.post")
+def post_branch_grads(grad: Tensor, y: Tensor, x: Tensor, post: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of y, post and comb, without that of x."""
+    return like(y), _per_stream(x), _per_pair(x)
+
+
+@kernel("mhc.coefficients")
+def coefficients_forward(
+    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, iters: int, eps: float, norm_eps: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The statistics that backward needs, pre, post and comb."""
+    return _stats(x, fn), _per_stream(x), _per_stream(x), _per_pair(x)
+
+
+@kernel("mhc.coefficients")
+def head_forward(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float, norm_eps: float) -> tuple[Tensor, Tensor]:
+    """The statistics that backward needs, and the head's mix."""
+    return _stats(x, fn), _per_stream(x)
+
+
+@kernel("mhc.coefficients_backward")
+def coefficients_backward(
+    stats: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    grad_pre: Tensor,
+    grad_post: Tensor | None,
+    grad_comb: Tensor | None,
+    width: int,
+    iters: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The projection's gradient, the factor of x in its own gradient, and the gradients of scale and base."""
+    tokens = stats.shape[:-1]
+    return floats(stats, *tokens, base.shape[0]), floats(stats, *tokens), like(scale), like(base)
+
+
+@kernel("mhc.project_backward")
+def project_backward(
+    x: Tensor,
+    grad_projection: Tensor,
+    fn: Tensor,
+    x_factor: Tensor,
+    pre: Tensor | None,
+    grad_mixed: Tensor | None,
+    comb: Tensor | None,
+    grad_out: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of x and fn. That of x includes what comes through pre and through comb, where given."""
+    return like(x), like(fn)

@@ -1,0 +1,130 @@
+"""The Sinkhorn-momentum step and its primitives. None is differentiable, so none has a Function."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from nnkit.functional import sinkhorn as eager
+from nnkit.ops._kernel import floats, kernel, like, selector
+
+
+@kernel("sinkhorn.momentum_update", mutates=("buffer",))
+def _momentum_update(grad: Tensor, buffer: Tensor, beta: float, nesterov: bool) -> tuple[Tensor, Tensor]:
+    """The direction and its row norms."""
+    return floats(grad, *grad.shape), floats(grad, grad.shape[0])
+
+
+@kernel("sinkhorn.step")
+def _step(matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Row norms, column sums of squares, and the row and column scales of the next round."""
+    return like(row_scale), like(col_scale), like(row_scale), like(col_scale)
+
+
+@kernel("sinkhorn.finalize", mutates=("out",))
+def _finalize(matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, alpha: float, out: Tensor) -> None:
+    """Fills `out`."""
+
+
+@kernel("sinkhorn.finalize", mutates=("weight",))
+def _descend(
+    matrix: Tensor,
+    row_scale: Tensor,
+    col_scale: Tensor,
+    eps: float,
+    alpha: float,
+    weight: Tensor,
+    lr: Tensor,
+    weight_decay: float,
+    rounding_seed: Tensor | None,
+) -> None:
+    """Decays `weight`, and subtracts lr times what `_finalize` would give."""
+
+
+_select_momentum = selector("sinkhorn_momentum_update", _momentum_update)
+_select_step = selector("sinkhorn_step", _step)
+_select_finalize = selector("sinkhorn_finalize", _finalize)
+_select_update = selector("sinkhorn_update", _momentum_update, _step, _descend)
+
+
+@torch.no_grad()
+def sinkhorn_momentum_update(grad: Tensor, momentum_buffer: Tensor, beta1: float, nesterov: bool = True) -> Tensor:
+    """`nnkit.functional.sinkhorn_momentum_update` in one pass."""
+    eager.check_sinkhorn_momentum_update(grad, momentum_buffer, beta1, nesterov)
+    backend = _select_momentum(grad, momentum_buffer)
+    if backend == "eager":
+        return eager.sinkhorn_momentum_update(grad, momentum_buffer, beta1, nesterov)
+    return _momentum_update(backend, grad, momentum_buffer, float(beta1), nesterov)[0]
+
+
+@torch.no_grad()
+def sinkhorn_step(matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """`nnkit.functional.sinkhorn_step` in one read of the matrix."""
+    eager.check_sinkhorn_step(matrix, row_scale, col_scale, eps)
+    backend = _select_step(matrix, row_scale, col_scale)
+    if backend == "eager":
+        return eager.sinkhorn_step(matrix, row_scale, col_scale, eps)
+    row_norm, col_sumsq, next_row_scale, _ = _step(backend, matrix, row_scale, col_scale, float(eps))
+    row_scale.copy_(next_row_scale)
+    return row_norm, col_sumsq
+
+
+@torch.no_grad()
+def sinkhorn_finalize(
+    matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, alpha: float, out: Tensor | None = None
+) -> Tensor:
+    """`nnkit.functional.sinkhorn_finalize` in one pass."""
+    eager.check_sinkhorn_finalize(matrix, row_scale, col_scale, eps, alpha, out)
+    backend = _select_finalize(matrix, row_scale, col_scale, matrix if out is None else out)
+    if backend == "eager":
+        return eager.sinkhorn_finalize(matrix, row_scale, col_scale, eps, alpha, out)
+    if out is None:
+        out = floats(matrix, *matrix.shape)
+    _finalize(backend, matrix, row_scale, col_scale, float(eps), float(alpha), out)
+    return out
+
+
+@torch.no_grad()
+def sinkhorn_update(
+    weight: Tensor,
+    grad: Tensor,
+    momentum_buffer: Tensor,
+    lr: float | Tensor,
+    *,
+    momentum: float = 0.95,
+    nesterov: bool = True,
+    steps: int = 11,
+    tau: float = 1e-3,
+    gamma: float = 0.18,
+    eps: float = 1e-20,
+    weight_decay: float = 0.0,
+    rounding_seed: Tensor | None = None,
+) -> None:
+    """`nnkit.functional.sinkhorn_update`, with the float32 direction as its only table of scratch."""
+    eager.check_update_settings(lr, momentum, nesterov, steps, tau, gamma, eps, weight_decay)
+    eager.check_update_tensors(weight, grad, momentum_buffer, rounding_seed)
+    backend = _select_update(weight, grad, momentum_buffer)
+    if backend == "eager":
+        return eager.sinkhorn_update(
+            weight,
+            grad,
+            momentum_buffer,
+            lr,
+            momentum=momentum,
+            nesterov=nesterov,
+            steps=steps,
+            tau=tau,
+            gamma=gamma,
+            eps=eps,
+            weight_decay=weight_decay,
+            rounding_seed=rounding_seed,
+        )
+
+    # The kernel reads the rate from memory, so that a schedule neither recompiles nor freezes in a CUDA graph.
+    rate = eager.rate_on(weight.device, lr, torch.float32)
+    direction, row_norm = _momentum_update(backend, grad, momentum_buffer, float(momentum), nesterov)
+    row_scale, col_scale = eager.initial_row_scale(row_norm, tau), direction.new_ones(weight.shape[1])
+    for _ in range(steps // 2):
+        row_scale, col_scale = _step(backend, direction, row_scale, col_scale, float(eps))[2:]
+    alpha = gamma * math.sqrt(weight.shape[1])
+    _descend(backend, direction, row_scale, col_scale, float(eps), alpha, weight, rate, float(weight_decay), rounding_seed)

@@ -1,0 +1,96 @@
+"""Compiles the kernels that the ops launch, for a GPU that need not be there, and prints a JSON report.
+
+    python -m tests.ahead_of_time sm_90
+
+It runs the real launchers on meta tensors with a stand-in driver, so it compiles what a GPU would get.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import nnkit
+from nnkit.kernels.triton import launch
+from nnkit.ops._kernel import IMPLEMENTED
+from tests.cases import CASES
+from tests.cases.case import Maker
+from tests.harness import leaves, map_tensors, prepare, tensors_in
+
+# sm_80's limit is that of sm_86 and sm_89, which get the same tiles.
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), launch.Hardware(108, roomy=False, has_tf32=True), 99 * 1024),
+    "sm_90": (GPUTarget("cuda", 90, 32), launch.Hardware(132, roomy=True, has_tf32=True), 227 * 1024),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), launch.Hardware(304, roomy=False, has_tf32=False), 64 * 1024),
+}
+
+
+def compile_instead_of_launching(name):
+    """Returns a dict that collects every compiled kernel."""
+    target, hardware, _ = TARGETS[name]
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+    launch.hardware = lambda device: hardware
+    nnkit.backend._device_obstacle = lambda device_type, index: None
+    nnkit.set_backend("triton")
+    compiled, run = {}, triton.JITFunction.run
+
+    def warm_up(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = warm_up
+    return compiled
+
+
+def resources(kernel):
+    if "amdgcn" in kernel.asm:
+        spilled = 4 * int(re.search(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[1])
+        registers = int(re.search(r"\.vgpr_count:\s*(\d+)", kernel.asm["amdgcn"])[1])
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(kernel.asm["cubin"])
+            cubin.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {"kernel": kernel.name, "registers": registers, "spilled": spilled, "shared": kernel.metadata.shared}
+
+
+def trace(case, tokens, dtype, sizes):
+    arguments = map_tensors(lambda tensor: tensor.to("meta"), case.inputs(Maker((tokens,), dtype, "cpu"), **sizes))
+    arguments = prepare(case, arguments)
+    tracked = [output for output in tensors_in(case.op(**arguments)) if output.requires_grad]
+    if tracked:
+        torch.autograd.grad(tracked, leaves(case, arguments), [torch.empty_like(output) for output in tracked])
+
+
+def main(name):
+    compiled, report = compile_instead_of_launching(name), []
+    for case in (CASES[op] for op in IMPLEMENTED):
+        shape = case.shapes[0]
+        variants = {"tuned": (shape.dtype, shape.sizes)}
+        if case.tf32 and "sublayer" in case.example:
+            # The extremes of shared memory.
+            variants["float32"] = (torch.float32, shape.sizes)
+            variants["8 streams"] = (torch.float16, shape.sizes | {"streams": 8, "width": 72, "iters": 2})
+        for variant, (dtype, sizes) in variants.items():
+            known = len(compiled)
+            trace(case, 48, dtype, sizes)
+            first = len(compiled)
+            for tokens in (1, 2, 17, 700):
+                trace(case, tokens, dtype, sizes)
+            kernels = [resources(kernel) for kernel in list(compiled.values())[known:]]
+            report.append({"op": case.name, "variant": variant, "kernels": kernels, "again": len(compiled) - first})
+    print(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

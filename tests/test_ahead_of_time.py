@@ -1,0 +1,39 @@
+"""Every kernel compiles for NVIDIA and AMD GPUs, within their limits, and once for all token counts."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+from tests.ahead_of_time import TARGETS
+
+ROOT = Path(__file__).parents[1]
+
+
+def launched_kernels():
+    """Kernels, unlike device functions, keep their counts from being specialised."""
+    sources = (path.read_text() for path in (ROOT / "nnkit/kernels/triton").rglob("*.py"))
+    return {name for source in sources for name in re.findall(r"@triton\.jit\([^)]*\)\ndef (\w+)", source)}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernels_compile(target):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.ahead_of_time", target]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+
+    report = json.loads(done.stdout)
+    assert {kernel["kernel"] for entry in report for kernel in entry["kernels"]} == launched_kernels()
+    for entry in report:
+        assert entry["again"] == 0, f"a new token count compiled {entry['op']} again"
+        for kernel in entry["kernels"]:
+            assert kernel["shared"] <= TARGETS[target][2], (entry["op"], entry["variant"], kernel)
+            if target == "sm_90" and entry["variant"] == "tuned":
+                assert kernel["spilled"] <= 64, (entry["op"], kernel)

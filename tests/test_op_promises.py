@@ -1,0 +1,146 @@
+"""What every op promises besides its values: purity, determinism and fitting into torch."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import nnkit
+from nnkit.ops._kernel import IMPLEMENTED
+from tests.harness import (
+    assert_matches_definition,
+    assert_same_bits,
+    cases_where,
+    every_case,
+    example,
+    kernel_cases,
+    leaves,
+    prepare,
+    run,
+    tensors_in,
+    upstream,
+)
+
+differentiable_cases = cases_where(lambda case: case.differentiable)
+
+
+@every_case
+def test_inputs_stay_unchanged_and_backward_runs_twice(case, backend, device):
+    original = example(case, device)
+    arguments = prepare(case, original)
+    tracked = [output for output in tensors_in(case.op(**arguments)) if output.requires_grad]
+    if case.differentiable:
+        incoming = upstream(tracked)
+        first, second = (
+            torch.autograd.grad(tracked, leaves(case, arguments), incoming, retain_graph=True) for _ in range(2)
+        )
+        assert_same_bits(first, second)
+        assert_same_bits(incoming, upstream(tracked))
+    for name, value in original.items():
+        if name in case.mutates:
+            assert arguments[name]._version > 0 and not torch.equal(arguments[name], value)
+        elif tensors_in(value):
+            assert_same_bits(arguments[name], value)
+
+
+@every_case
+def test_every_run_gives_the_same_bits(case, backend, device):
+    arguments = example(case, device, (3000,) if device.type == "cuda" else (40,))
+    assert_same_bits(run(case, case.op, arguments).tensors, run(case, case.op, arguments).tensors)
+
+
+@differentiable_cases
+def test_outputs_have_the_same_bits_without_gradients(case, backend, device):
+    arguments = example(case, device)
+    with torch.inference_mode():
+        untracked = case.op(**arguments)
+    assert_same_bits(untracked, run(case, case.op, arguments).outputs)
+
+
+@cases_where(lambda case: not case.follows_autocast)
+def test_autocast_changes_nothing(case, backend, device):
+    arguments = example(case, device, dtype=torch.float32)
+    under_autocast = torch.autocast(device.type, torch.bfloat16)(case.op)
+    assert_same_bits(run(case, under_autocast, arguments).tensors, run(case, case.op, arguments).tensors)
+
+
+@differentiable_cases
+@pytest.mark.parametrize("frozen", [slice(0, 1), slice(1, None)], ids=["first", "others"])
+def test_some_inputs_frozen(case, frozen, backend, device):
+    tracked = tuple(name for name in case.differentiable if name not in case.differentiable[frozen])
+    assert_matches_definition(replace(case, differentiable=tracked), example(case, device))
+
+
+@differentiable_cases
+def test_checkpointing(case, backend, device):
+    def checkpointed(**arguments):
+        return checkpoint(case.op, use_reentrant=False, **arguments)
+
+    arguments = example(case, device)
+    assert_same_bits(run(case, checkpointed, arguments).tensors, run(case, case.op, arguments).tensors)
+
+
+@differentiable_cases
+def test_backward_keeps_the_backend_of_forward(case, backend, device):
+    def then_switch(**arguments):
+        outputs = case.op(**arguments)
+        # Any op with a kernel would raise on this one.
+        nnkit.set_backend("tilelang")
+        return outputs
+
+    arguments = example(case, device)
+    expected = run(case, case.op, arguments)
+    assert_same_bits(run(case, then_switch, arguments).grads, expected.grads)
+
+
+@every_case
+def test_compiles_to_one_graph(case, backend, device):
+    fused = backend == "triton" and case.name in IMPLEMENTED
+    torch.compiler.reset()
+    # Inductor would spend most of the suite's time building C++ for the eager definitions.
+    compiler = "inductor" if fused and device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(lambda **arguments: case.op(**arguments), fullgraph=True, backend=compiler)
+    for tokens in (7, 33):
+        assert_matches_definition(case, example(case, device, (tokens,)), compiled)
+
+
+@kernel_cases
+def test_custom_ops_pass_opcheck(case, triton_backend, device, monkeypatch):
+    calls = {}
+
+    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "nnkit":
+                calls[op] = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)
+            return op(*args, **kwargs or {})
+
+    with monkeypatch.context() as patch, Recorder():
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)
+        run(case, case.op, example(case, device))
+    assert calls
+    for op, arguments in calls.items():
+        torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.gpu
+@every_case
+def test_a_cuda_graph_replays_forward_and_backward(case, backend, device):
+    case = replace(case, steady=None)
+    original = example(case, device)
+    expected = run(case, case.op, original)
+    incoming = upstream([output for output in tensors_in(case.op(**prepare(case, original))) if output.requires_grad])
+    arguments, graph = prepare(case, original), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = tensors_in(case.op(**arguments))
+        tracked = [output for output in outputs if output.requires_grad]
+        grads = torch.autograd.grad(tracked, leaves(case, arguments), incoming) if tracked else ()
+    graph.replay()
+    assert_same_bits([*outputs, *(arguments[name] for name in case.mutates), *grads], expected.tensors)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@kernel_cases
+def test_launches_on_the_tensors_device(case, triton_backend):
+    with torch.cuda.device(0):
+        assert_matches_definition(case, example(case, "cuda:1"))
