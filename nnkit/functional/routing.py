@@ -25,7 +25,8 @@ def topk_gate(scores: Tensor, top_k: int) -> Tensor:
     A tie goes to the lower index. NaN counts as +inf, so the indices are always distinct and valid.
     """
     check_topk_gate(scores, top_k)
-    keys = scores.detach().nan_to_num(math.inf, math.inf, -math.inf)
+    # Adding 0 turns -0 into +0, which a radix sort could tell apart.
+    keys = scores.detach().nan_to_num(math.inf, math.inf, -math.inf) + 0.0
     # torch.topk promises no order among ties.
     return keys.argsort(dim=-1, descending=True, stable=True)[..., :top_k].contiguous()
 
