@@ -1,0 +1,122 @@
+import torch
+from hypothesis import strategies as st
+
+from tests.cases.activation import LIMITS
+from tests.cases.case import WIDTHS, Case
+
+CHOICES = [{"experts": experts, "top_k": top_k} for experts, top_k in [(1, 1), (5, 5), (8, 2), (72, 6), (256, 8)]]
+GROUPED_CHOICE = {"experts": 72, "top_k": 6, "num_groups": 8, "top_groups": 3}
+GATE_SETTINGS = st.fixed_dictionaries(
+    {
+        "scoring": st.sampled_from(["sqrtsoftplus", "sigmoid", "softmax"]),
+        "normalize": st.booleans(),
+        "biased": st.booleans(),
+        "masked": st.booleans(),
+    }
+)
+
+
+def best_first_and_lowest_index_first(arguments, outputs):
+    scores, indices = arguments["scores"], outputs[0]
+    chosen, position = scores.gather(-1, indices).unsqueeze(-1), torch.arange(scores.shape[-1], device=scores.device)
+    ahead = (scores.unsqueeze(-2) > chosen) | ((scores.unsqueeze(-2) == chosen) & (position < indices.unsqueeze(-1)))
+    assert (ahead.sum(-1) == position[: arguments["top_k"]]).all()
+
+
+def sums_to(total, weights):
+    sums = weights.double().sum(-1)
+    torch.testing.assert_close(sums, torch.full_like(sums, total), rtol=4 * torch.finfo(weights.dtype).eps, atol=0)
+
+
+def gate_inputs(make, experts, top_k, biased=False, masked=False, **settings):
+    arguments = {"logits": make.activation(experts), "top_k": top_k, "route_scale": 2.5, **settings}
+    arguments |= {"bias": make.normal(experts, std=0.1)} if biased else {}
+    return arguments | ({"mask": make.uniform(*make.lead) < 0.7} if masked else {})
+
+
+def live_tokens_get_distinct_experts(arguments, outputs):
+    weights, indices = outputs
+    assert (weights.dtype, indices.dtype) == (torch.float32, torch.int64)
+    live = arguments.get("mask", torch.ones_like(indices[..., 0], dtype=torch.bool))
+    assert (indices[~live] == -1).all() and (weights[~live] == 0).all()
+    assert (indices[live] >= 0).all() and (indices[live].sort().values.diff() > 0).all()
+    if arguments.get("normalize", True):
+        sums_to(arguments["route_scale"], weights[live])
+
+
+def expert_inputs(make, width, expert_size, experts, top_k, limit=None):
+    return {
+        "x": make.activation(width),
+        "gate_up_proj": make.normal(experts, 2 * expert_size, width, dtype=make.dtype, std=width**-0.5),
+        "down_proj": make.normal(experts, width, expert_size, dtype=make.dtype, std=expert_size**-0.5),
+        # Repeats and both kinds of skipped index occur.
+        "indices": make.integers(*make.lead, top_k, low=-1, high=experts + 1),
+        "weights": make.uniform(*make.lead, top_k),
+        "limit": limit,
+    }
+
+
+def unrouted_tokens_give_zero(arguments, outputs):
+    skipped = (arguments["indices"] < 0) | (arguments["indices"] >= len(arguments["down_proj"]))
+    assert (outputs[0][skipped.all(-1)] == 0).all()
+
+
+CASES = [
+    Case(
+        "topk_gate",
+        # Rounding makes ties common.
+        lambda make, experts, top_k: {"scores": make.activation(experts, std=4.0).round(), "top_k": top_k},
+        st.sampled_from(CHOICES),
+        {"experts": 72, "top_k": 6},
+        per_token=("scores",),
+        invariants=best_first_and_lowest_index_first,
+        refused=(("top_k", 0), ("top_k", 73), ("top_k", 2.0)),
+    ),
+    Case(
+        "normalize_weight",
+        lambda make, top_k: {"weights": make.uniform(*make.lead, top_k, low=0.1).to(make.dtype)},
+        st.fixed_dictionaries({"top_k": st.sampled_from([1, 2, 6, 16])}),
+        {"top_k": 6},
+        per_token=("weights",),
+        differentiable=("weights",),
+        invariants=lambda arguments, outputs: sums_to(1.0, outputs[0]),
+    ),
+    Case(
+        "moe_topk_gate",
+        gate_inputs,
+        st.builds(dict.__or__, st.sampled_from([*CHOICES, GROUPED_CHOICE]), GATE_SETTINGS),
+        GROUPED_CHOICE | {"biased": True, "masked": True},
+        per_token=("logits", "mask"),
+        differentiable=("logits",),
+        invariants=live_tokens_get_distinct_experts,
+        refused=(
+            ("top_k", 73),
+            ("scoring", "relu"),
+            ("route_scale", 0.0),
+            ("normalize", None),
+            ("num_groups", 5),
+            ("num_groups", 72),
+            ("top_groups", 9),
+            ("top_groups", None),
+        ),
+    ),
+    Case(
+        "moe_experts",
+        expert_inputs,
+        st.fixed_dictionaries(
+            {
+                "width": WIDTHS,
+                "expert_size": st.sampled_from([1, 5, 24]),
+                "experts": st.sampled_from([1, 3, 8]),
+                "top_k": st.integers(1, 4),
+                "limit": LIMITS,
+            }
+        ),
+        {"width": 72, "expert_size": 24, "experts": 8, "top_k": 2, "limit": 1.5},
+        per_token=("x", "indices", "weights"),
+        differentiable=("x", "gate_up_proj", "down_proj", "weights"),
+        invariants=unrouted_tokens_give_zero,
+        refused=(("limit", -1.0),),
+        follows_autocast=True,
+    ),
+]

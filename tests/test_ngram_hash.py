@@ -1,0 +1,138 @@
+from functools import reduce
+from operator import xor
+
+import pytest
+import torch
+
+import nnkit
+from nnkit import NgramHash
+
+
+def hash_by_hand(hasher, ids, mask, documents, token_map):
+    """One sequence's rows [layer][position][column], in Python's integers."""
+    windows = []
+    for position in range(len(ids)):
+        window = []
+        for earlier in range(position, max(position - hasher.max_ngram, -1), -1):
+            if not mask[earlier] or documents[earlier] != documents[position]:
+                break
+            window.append(ids[earlier])
+        window += [hasher.pad_id] * (hasher.max_ngram - len(window))
+        windows.append([token_map[token] for token in window])
+
+    def row(window, multipliers, primes, column):
+        order = column // hasher.heads + 2
+        mixed = reduce(xor, (window[back] * multipliers[back] for back in range(order)))
+        return mixed % primes[column] + sum(primes[:column])
+
+    layers = zip(hasher.multipliers.tolist(), hasher.vocab_sizes.flatten(1).tolist(), strict=True)
+    return [[[row(w, a, primes, c) for c in range(len(primes))] for w in windows] for a, primes in layers]
+
+
+def sequences(device):
+    ids = torch.randint(50, (3, 24), device=device)
+    mask = torch.rand(3, 24, device=device) < 0.85
+    # Ids alternate, so documents with equal ids lie within one n-gram's reach.
+    documents = (torch.rand(3, 24, device=device) < 0.3).cumsum(-1) % 2
+    return ids, mask, documents
+
+
+def test_matches_deepseek_v41(device):
+    token_map = torch.arange(129280).clamp(max=99091)
+    hasher = NgramHash(129280, 16_000_000, layers=(1, 14), max_ngram=4, token_map=token_map, device=device)
+    assert hasher.num_rows == (384_006_168, 384_016_682)
+    assert hasher.vocab_sizes.flatten(1)[:, [0, -1]].tolist() == [[16000057, 16000463], [16000477, 16000889]]
+    assert hasher.multipliers.tolist() == [
+        [76632096046245, 4839876093313, 35959672319349, 73987337458391],
+        [67716810739261, 51510806800915, 30921347202721, 82619226485591],
+    ]
+    rows = hasher(torch.tensor([[400, 300, 200, 100]], device=device))
+    assert (rows.shape, rows.dtype) == ((2, 1, 4, 24), torch.int32)
+    assert rows[0, 0, -1, [0, 8, 16]].tolist() == [12013311, 139496094, 268309477]
+
+
+@pytest.mark.parametrize(
+    ("ids", "multipliers", "expected"),
+    [([5, 2], [11, 13], 45), ([3, 0], [2**62, 1], (3 * 2**62 - 2**64) % 101)],
+    ids=["the first multiplier is the current token's", "a product that wraps is still reduced upwards"],
+)
+def test_worked_rows(device, ids, multipliers, expected):
+    arguments = (torch.tensor(values, device=device) for values in ([ids], [multipliers], [[[101]]], [[0]]))
+    assert nnkit.ops.engram_hash(*arguments).item() == expected
+
+
+@pytest.mark.parametrize("max_ngram", [2, 4])
+def test_padding_documents_and_the_token_map(device, max_ngram):
+    token_map = torch.randint(3, 30, (50,)).tolist()
+    hasher = NgramHash(50, 1000, layers=(0, 5), max_ngram=max_ngram, heads=2, token_map=token_map, device=device)
+    ids, mask, documents = sequences(device)
+    rows = hasher(ids.where(mask, -100), mask=mask, document_ids=documents)
+    for b in range(len(ids)):
+        expected = hash_by_hand(hasher, ids[b].tolist(), mask[b].tolist(), documents[b].tolist(), token_map)
+        assert rows[:, b].tolist() == expected
+
+
+@pytest.mark.parametrize("pieces", [[1] * 24, [5, 0, 2, 1, 16]])
+@pytest.mark.parametrize("packed", [False, True])
+def test_pieces_equal_one_pass(device, pieces, packed):
+    hasher = NgramHash(50, 1000, max_ngram=4, heads=2, device=device)
+    ids, mask, documents = sequences(device)
+    cache = hasher.new_cache(3)
+    parts = [
+        hasher(i, mask=m, document_ids=d if packed else None, cache=cache)
+        for i, m, d in zip(*(tensor.split(pieces, 1) for tensor in (ids, mask, documents)), strict=True)
+    ]
+    assert torch.equal(torch.cat(parts, 2), hasher(ids, mask=mask, document_ids=documents if packed else None))
+
+
+def test_decoding_without_document_ids_continues_the_last_document(device):
+    hasher = NgramHash(50, 1000, max_ngram=4, device=device)
+    ids, documents = torch.tensor([[7, 8, 9, 10], [3, 3, 4, 4]], device=device)
+    cache = hasher.new_cache()
+    hasher(ids[:3], document_ids=documents[:3], cache=cache)
+    assert torch.equal(hasher(ids[3:], cache=cache), hasher(ids[2:])[:, 1:])
+
+
+def test_a_token_map_survives_the_meta_device():
+    token_map = torch.arange(50) // 2
+    with torch.device("meta"):
+        hasher = NgramHash(50, 100, token_map=token_map)
+    hasher.to_empty(device="cpu").reset_parameters()
+    torch.testing.assert_close(hasher.state_dict(), NgramHash(50, 100, token_map=token_map).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("table_size", 2**28),
+        ("layers", ()),
+        ("layers", (1, 1)),
+        ("layers", 1),
+        ("max_ngram", 1),
+        ("pad_id", 50),
+        ("token_map", [0] * 49),
+        ("token_map", [-1] * 50),
+        ("token_map", torch.zeros(50)),
+    ],
+)
+def test_bad_settings_are_refused(name, value):
+    with pytest.raises((ValueError, TypeError), match=f"^{name}: expected"):
+        NgramHash(**{"vocab_size": 50, "table_size": 100, name: value})
+
+
+def test_bad_inputs_leave_the_cache_alone():
+    hasher = NgramHash(50, 100)
+    cache = hasher.new_cache(1)
+    with pytest.raises(ValueError, match="input_ids: expected ids from 0 to 49, got 50"):
+        hasher(torch.tensor([[1, 50]]), cache=cache)
+    with pytest.raises(ValueError, match=r"cache\.history: expected shape"):
+        hasher(torch.tensor([[1], [2]]), cache=cache)
+    torch.testing.assert_close(cache, hasher.new_cache(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "offset"), [("vocab_sizes", 0, 0), ("offsets", 7, -1), ("offsets", 7, 2**31 - 6)]
+)
+def test_columns_that_no_table_can_hold_are_refused(name, size, offset):
+    with pytest.raises(ValueError, match=f"^{name}: expected"):
+        nnkit.functional.engram_hash(*map(torch.tensor, ([[1, 2]], [[3, 5]], [[[size]]], [[offset]])))
