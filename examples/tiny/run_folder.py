@@ -1,0 +1,132 @@
+"""The folder of one run: its metrics, loss plot and checkpoint."""
+
+import contextlib
+import itertools
+import json
+import os
+import pickle
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from tiny import UserError
+
+Row = dict[str, float]
+
+_FORMAT_VERSION = 1
+_DEFAULT_PARENT = Path("runs")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics = path / "metrics.jsonl"
+        self.plot = path / "loss.png"
+        self.checkpoint = path / "checkpoint.pt"
+
+    @classmethod
+    def create(cls, path: Path | None) -> Self:
+        """Claim `path`, or else the next of runs/1, runs/2, …. An earlier run is never overwritten."""
+        if path is None:
+            _DEFAULT_PARENT.mkdir(exist_ok=True)
+            for number in itertools.count(max(_default_runs(), default=0) + 1):
+                path = _DEFAULT_PARENT / str(number)
+                with contextlib.suppress(FileExistsError):
+                    path.mkdir()
+                    break
+        assert path is not None
+        if path.exists() and not path.is_dir():
+            raise UserError(f"--out: {path} is a file, not a folder")
+        run = cls(path)
+        if run.outputs():
+            advice = "add --resume to continue it, or choose" if run.checkpoint.exists() else "choose"
+            raise UserError(f"--out: {path} already holds a run; {advice} another folder")
+        path.mkdir(parents=True, exist_ok=True)
+        run.metrics.touch(exist_ok=False)
+        return run
+
+    @classmethod
+    def find(cls, path: Path | None) -> Self:
+        """The run at `path`, or else the latest of runs/1, runs/2, …."""
+        if path is None:
+            if not (numbers := _default_runs()):
+                raise UserError(f"--resume: there is no numbered run in {_DEFAULT_PARENT}/; name a folder with --out")
+            path = _DEFAULT_PARENT / str(max(numbers))
+        return cls(path)
+
+    def outputs(self) -> list[Path]:
+        return [path for path in (self.metrics, self.plot, self.checkpoint) if path.exists()]
+
+    def append_metrics(self, row: Row) -> None:
+        with self.metrics.open("ab") as file:
+            file.write(_json_line(row))
+
+    def write_metrics(self, history: list[Row]) -> None:
+        with _replacing(self.metrics) as file:
+            file.writelines(map(_json_line, history))
+
+    def write_plot(self, history: list[Row]) -> None:
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        for key, label, style in (("loss", "training", "-"), ("held_out_loss", "held out", "o-")):
+            rows = [row for row in history if key in row]
+            axes.plot([row["step"] for row in rows], [row[key] for row in rows], style, label=label, linewidth=1)
+        axes.set(xlabel="step", ylabel="loss (nats per byte)")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+        axes.legend()
+        with _replacing(self.plot) as file:
+            figure.savefig(file, format="png", dpi=130)
+
+    def save_checkpoint(self, state: dict[str, Any]) -> None:
+        try:
+            with _replacing(self.checkpoint) as file:
+                torch.save({"format_version": _FORMAT_VERSION, **state}, file)
+        except RuntimeError as error:
+            # torch reports a full disk as a fault of its archive writer.
+            if isinstance(error.__context__, OSError):
+                raise UserError(f"cannot write {self.checkpoint}: {error.__context__.strerror}") from None
+            raise
+
+    def load_checkpoint(self) -> dict[str, Any]:
+        if not self.checkpoint.is_file():
+            raise UserError(f"--resume: there is no checkpoint at {self.checkpoint}")
+        try:
+            # torch.load skips the checksums, so it would take damaged weights without a word.
+            with zipfile.ZipFile(self.checkpoint) as archive:
+                if archive.testzip() is not None:
+                    raise zipfile.BadZipFile
+            state = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
+        except (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, RuntimeError, ValueError):
+            raise UserError(f"--resume: {self.checkpoint} is damaged, or is not a checkpoint of this script") from None
+        version = state.get("format_version") if isinstance(state, dict) else None
+        if version != _FORMAT_VERSION:
+            raise UserError(f"--resume: {self.checkpoint} has format version {version}, expected {_FORMAT_VERSION}")
+        return state
+
+
+def _default_runs() -> list[int]:
+    return [int(path.name) for path in _DEFAULT_PARENT.glob("*") if path.name.isdecimal()]
+
+
+def _json_line(row: Row) -> bytes:
+    return json.dumps(row).encode() + b"\n"
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes `path`'s place once it is whole, so that a crash leaves the old one."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,242 @@
+"""Train a small language model with nnkit's mHC, Engram, MoE and Sinkhorn optimizer.
+
+    python examples/train_tiny.py --help
+
+The model is in tiny/model.py, and the manual in docs/training.md.
+"""
+
+import argparse
+import contextlib
+import math
+import shlex
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from tiny import UserError, command_line, report
+from tiny.model import Transformer
+from tiny.run_folder import Row, RunFolder
+from tiny.settings import Settings
+from tiny.text import Corpus, load_text
+from torch import Tensor
+from tqdm import tqdm
+
+import nnkit
+from nnkit.backend import backend_for
+
+ENGRAM_LR_SCALE = 5
+PROMPT_BYTES = 64
+EXIT_INTERRUPTED = 130
+
+
+def build_optimizers(model: Transformer, settings: Settings, device: torch.device) -> list[torch.optim.Optimizer]:
+    """SinkhornOptimizer for the tables and AdamW for the rest. A group's `lr_scale` multiplies the schedule."""
+    tables, rest = nnkit.split_parameters(model)
+    engram_tables = {module.embed.weight for module in model.modules() if isinstance(module, nnkit.Engram)}
+    table_groups = [
+        {"params": [table], "lr_scale": ENGRAM_LR_SCALE if table in engram_tables else 1, "weight_decay": 0.0}
+        for table in tables
+    ]
+    groups = [
+        {"params": [param for param in rest if param.ndim > 1], "lr_scale": 1, "weight_decay": 0.1},
+        {"params": [param for param in rest if param.ndim <= 1], "lr_scale": 1, "weight_decay": 0.0},
+    ]
+    optimizers: list[torch.optim.Optimizer] = []
+    if settings.sinkhorn:
+        optimizers.append(nnkit.SinkhornOptimizer(table_groups, settings.lr))
+    else:
+        groups += table_groups
+    optimizers.append(torch.optim.AdamW(groups, settings.lr, betas=(0.9, 0.95), fused=device.type in ("cpu", "cuda")))
+    return optimizers
+
+
+class Trainer:
+    """The model, its optimizers and one row of metrics for each step so far."""
+
+    def __init__(self, settings: Settings, corpus: Corpus, device: torch.device) -> None:
+        self.settings, self.corpus = settings, corpus
+        torch.manual_seed(settings.seed)
+        with device:
+            self.model = Transformer(settings)
+        self.optimizers = build_optimizers(self.model, settings, device)
+        self.history: list[Row] = []
+
+    def step(self) -> Row:
+        step = len(self.history) + 1
+        lr = self.settings.learning_rate(step)
+        loss = self.loss(self.corpus.training_batch(self.settings.batch_size, self.settings.seed, step))
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group["lr_scale"]
+            optimizer.step()
+            optimizer.zero_grad()
+        # Reading the loss waits for the device, so it comes after all the step's work is queued.
+        row = {"step": step, "loss": loss.item(), "lr": lr}
+        if not math.isfinite(row["loss"]):
+            raise UserError(f"the loss is {row['loss']} at step {step}; start a new run with a lower --lr")
+        self.history.append(row)
+        return row
+
+    def loss(self, batch: Tensor) -> Tensor:
+        return F.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+
+    def held_out_loss(self) -> float:
+        with self._evaluating():
+            batches = self.corpus.held_out_batches(self.settings.batch_size, self.settings.eval_batches)
+            return torch.stack([self.loss(batch) for batch in batches]).mean().item()
+
+    def sample(self, length: int) -> tuple[bytes, bytes]:
+        """A piece of the held-out text, and the model's continuation of it."""
+        context = min(PROMPT_BYTES, self.settings.seq_len)
+        tokens = self.corpus.held_out[:context].long().unsqueeze(0)
+        sampler = nnkit.TopKSampler(top_k=10, temperature=0.8)
+        generator = torch.Generator(tokens.device).manual_seed(self.settings.seed)
+        with self._evaluating():
+            for _ in range(length):
+                logits = self.model(tokens[:, -context:])[:, -1]
+                tokens = torch.cat([tokens, sampler(logits, generator=generator).unsqueeze(1)], dim=1)
+        text = bytes(tokens[0].tolist())
+        return text[:context], text[context:]
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        # Compiling the layers again would take longer than these few passes do.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            yield
+        self.model.train()
+
+    def state_dict(self) -> dict[str, Any]:
+        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
+        return {
+            "model": self.model.state_dict(),
+            "optimizers": optimizers,
+            "history": self.history,
+            "text_digest": self.corpus.digest,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["text_digest"] != self.corpus.digest:
+            raise UserError("--resume: the text is not the one that the run started with; give the same --data")
+        self.model.load_state_dict(state["model"])
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+        self.history = state["history"]
+
+
+def train(trainer: Trainer, folder: RunFolder, flags: argparse.Namespace) -> list[float]:
+    """Train until `flags.steps` or Ctrl-C, and save. Returns the seconds that each step took."""
+    durations = []
+    bar = tqdm(initial=len(trainer.history), total=flags.steps, unit="step", mininterval=0.5)
+    with _deferred_signals() as stop, bar:
+        finished = len(trainer.history) == flags.steps
+        while not finished:
+            start = time.perf_counter()
+            row = trainer.step()
+            durations.append(time.perf_counter() - start)
+            if row["step"] == 1 or row["step"] % trainer.settings.eval_every == 0:
+                row["held_out_loss"] = trainer.held_out_loss()
+            folder.append_metrics(row)
+            bar.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
+            bar.update()
+
+            finished = row["step"] == flags.steps or stop.is_set()
+            if finished or row["step"] % flags.checkpoint_every == 0:
+                if flags.checkpoint:
+                    folder.save_checkpoint(command_line.record(flags, trainer.settings) | trainer.state_dict())
+                folder.write_plot(trainer.history)
+    return durations
+
+
+@contextlib.contextmanager
+def _deferred_signals() -> Iterator[threading.Event]:
+    """Ctrl-C and SIGTERM only set a flag, because a step or a save cut short could not be resumed."""
+    stop = threading.Event()
+    previous = {number: signal.signal(number, lambda *_: stop.set()) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def start(flags: argparse.Namespace) -> tuple[Trainer, RunFolder]:
+    """Build or restore the run. Nothing is written until every check has passed."""
+    saved = None
+    if flags.resume:
+        folder = RunFolder.find(flags.out)
+        saved = folder.load_checkpoint()
+    settings = command_line.complete(flags, saved)
+    if saved is not None and flags.steps < len(saved["history"]):
+        raise UserError(f"--steps {flags.steps}: the run is already at step {len(saved['history'])}")
+    try:
+        backend = backend_for(flags.device)
+    except ValueError as error:
+        raise UserError(f"--backend: {error}") from None
+
+    corpus = Corpus(load_text(flags.data, flags.encoding), settings.seq_len, flags.device)
+    trainer = Trainer(settings, corpus, flags.device)
+    if flags.compile:
+        # Layer by layer, so that equal layers share one compiled graph.
+        for layer in trainer.model.layers:
+            layer.compile(fullgraph=True, dynamic=False)
+    if saved is None:
+        folder = RunFolder.create(flags.out)
+    else:
+        trainer.load_state_dict(saved)
+        # A killed run has written rows beyond its checkpoint.
+        folder.write_metrics(trainer.history)
+
+    print(report.describe_model(trainer.model, settings, flags.device))
+    print(report.describe_backend(backend, settings))
+    print(f"Text: {corpus.size:,} bytes; {settings.batch_size} x {settings.seq_len} a step")
+    print(f"Folder: {folder.path}" + (f", resuming after step {len(trainer.history)}" if saved else ""), flush=True)
+    return trainer, folder
+
+
+def run(flags: argparse.Namespace) -> int:
+    trainer, folder = start(flags)
+    durations = train(trainer, folder, flags)
+    first, last = trainer.history[0], trainer.history[-1]
+    if last["step"] < flags.steps:
+        outcome = f"Continue with --resume --out {shlex.quote(str(folder.path))}"
+        print(f"Stopped after step {last['step']}. {outcome if flags.checkpoint else 'Nothing saved: --no-checkpoint'}")
+        return EXIT_INTERRUPTED
+
+    # This comes after the checkpoint, so that an extended run has no row that an unbroken one lacks.
+    if "held_out_loss" not in last:
+        last["held_out_loss"] = trainer.held_out_loss()
+        folder.write_metrics(trainer.history)
+    folder.write_plot(trainer.history)
+    print(f"Held-out loss: {first['held_out_loss']:.3f} -> {last['held_out_loss']:.3f} nats per byte")
+    print(report.describe_cost(durations, trainer.settings, flags.device))
+    print("Wrote", ", ".join(map(str, folder.outputs())))
+    if flags.sample_bytes:
+        print(report.describe_sample(*trainer.sample(flags.sample_bytes)))
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        flags = command_line.parse(argv)
+        with nnkit.use_backend(flags.backend):
+            return run(flags)
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except torch.OutOfMemoryError:
+        message = "the device is out of memory; lower --batch-size or --seq-len"
+    except (UserError, OSError) as error:
+        message = str(error)
+    print(f"error: {message}", file=sys.stderr)
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())
