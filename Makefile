@@ -1,0 +1,27 @@
+PYTHON ?= python3
+TORCH := torch==2.13.0
+
+.PHONY: train test lint
+.DEFAULT_GOAL := train
+
+# Flags go in ARGS: make train ARGS="--steps 30"
+train: .venv-train/installed
+	.venv-train/bin/python examples/train_tiny.py $(ARGS)
+
+test: .venv-test/installed
+	.venv-test/bin/python -m pytest -n 2 $(ARGS)
+
+lint: .venv-test/installed
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	MYPYPATH=examples .venv-test/bin/mypy
+
+.venv-test/installed: EXTRAS := [dev]
+
+# The stamp comes last, so a failed or interrupted install starts afresh next time.
+.venv-train/installed .venv-test/installed: pyproject.toml Makefile
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("nnkit needs Python 3.11 or newer: make PYTHON=python3.11")'
+	rm -rf $(@D)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install $(TORCH) --editable ".$(EXTRAS)"
+	touch $@
