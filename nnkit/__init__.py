@@ -1,7 +1,7 @@
 """Fused, trainable PyTorch layers of DeepSeek-V4-class models."""
 
 from nnkit import functional, ops
-from nnkit.backend import get_backend, set_backend, use_backend
+from nnkit.backend import backend_for, get_backend, set_backend, use_backend
 from nnkit.modules.activation import SwiGLU
 from nnkit.modules.engram import Engram
 from nnkit.modules.engram_cache import EngramCache
@@ -28,6 +28,7 @@ __all__ = [
     "SinkhornOptimizer",
     "SwiGLU",
     "TopKSampler",
+    "backend_for",
     "functional",
     "get_backend",
     "ops",

@@ -16,7 +16,9 @@ TF32_FLOOR = 2.0**-9
 
 
 def cases_where(wanted):
-    return pytest.mark.parametrize("case", [case for case in CASES.values() if wanted(case)], ids=lambda case: case.name)
+    return pytest.mark.parametrize(
+        "case", [case for case in CASES.values() if wanted(case)], ids=lambda case: case.name
+    )
 
 
 every_case = cases_where(lambda case: True)

@@ -75,7 +75,11 @@ def test_some_inputs_frozen(case, frozen, backend, device):
 @differentiable_cases
 def test_checkpointing(case, backend, device):
     def checkpointed(**arguments):
-        return checkpoint(case.op, use_reentrant=False, **arguments)
+        return checkpoint(
+            lambda *values: case.op(**dict(zip(arguments, values, strict=True))),
+            *arguments.values(),
+            use_reentrant=False,
+        )
 
     arguments = example(case, device)
     assert_same_bits(run(case, checkpointed, arguments).tensors, run(case, case.op, arguments).tensors)

@@ -97,7 +97,8 @@ def mhc_coefficients(
     parts = (streams, streams, streams * streams)
     mixes = _project(x.to(dtype), fn, norm_eps).split(parts, -1)
     pre, post, comb = (
-        factor * mix + bias for factor, mix, bias in zip(scale.to(dtype), mixes, base.to(dtype).split(parts), strict=True)
+        factor * mix + bias
+        for factor, mix, bias in zip(scale.to(dtype), mixes, base.to(dtype).split(parts), strict=True)
     )
     comb = mhc_sinkhorn(comb.unflatten(-1, (streams, streams)), sinkhorn_iters, eps)
     return pre.sigmoid() + eps, 2 * post.sigmoid(), comb

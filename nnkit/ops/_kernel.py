@@ -21,7 +21,9 @@ _KERNELS = Path(__file__).parents[1] / "kernels"
 IMPLEMENTED: dict[str, tuple[str, ...]] = {}
 
 
-def kernel(module: str, *, mutates: tuple[str, ...] = ()) -> Callable[[Callable[P, R]], Callable[Concatenate[str, P], R]]:
+def kernel(
+    module: str, *, mutates: tuple[str, ...] = ()
+) -> Callable[[Callable[P, R]], Callable[Concatenate[str, P], R]]:
     """Turn a typed function that only allocates outputs into `run(backend, *arguments)`, which fills them.
 
     The launcher is the function of the same name, less its underscore, in `nnkit.kernels.<backend>.<module>`.

@@ -44,7 +44,7 @@ def _descend(
 _select_momentum = selector("sinkhorn_momentum_update", _momentum_update)
 _select_step = selector("sinkhorn_step", _step)
 _select_finalize = selector("sinkhorn_finalize", _finalize)
-_select_update = selector("sinkhorn_update", _momentum_update, _step, _descend)
+select_update = selector("sinkhorn_update", _momentum_update, _step, _descend)
 
 
 @torch.no_grad()
@@ -103,7 +103,7 @@ def sinkhorn_update(
     """`nnkit.functional.sinkhorn_update`, with the float32 direction as its only table of scratch."""
     eager.check_update_settings(lr, momentum, nesterov, steps, tau, gamma, eps, weight_decay)
     eager.check_update_tensors(weight, grad, momentum_buffer, rounding_seed)
-    backend = _select_update(weight, grad, momentum_buffer)
+    backend = select_update(weight, grad, momentum_buffer)
     if backend == "eager":
         return eager.sinkhorn_update(
             weight,
@@ -127,4 +127,6 @@ def sinkhorn_update(
     for _ in range(steps // 2):
         row_scale, col_scale = _step(backend, direction, row_scale, col_scale, float(eps))[2:]
     alpha = gamma * math.sqrt(weight.shape[1])
-    _descend(backend, direction, row_scale, col_scale, float(eps), alpha, weight, rate, float(weight_decay), rounding_seed)
+    _descend(
+        backend, direction, row_scale, col_scale, float(eps), alpha, weight, rate, float(weight_decay), rounding_seed
+    )

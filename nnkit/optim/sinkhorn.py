@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 from nnkit import ops
 from nnkit.functional import _checks as check
 from nnkit.functional.sinkhorn import MOMENTUM_DTYPES, check_update_settings, check_update_tensors
+from nnkit.ops.sinkhorn import select_update
 
 _FORMAT_VERSION = 1
 _UPDATE_SETTINGS = ("lr", "momentum", "nesterov", "steps", "tau", "gamma", "eps", "weight_decay")
@@ -82,9 +83,13 @@ class SinkhornOptimizer(torch.optim.Optimizer):
             _check_group(group)
         updates = [(index, *entry) for index, entry in enumerate(_entries(self.param_groups))]
         updates = [(index, group, param) for index, group, param in updates if param.grad is not None]
-        for _, _, param in updates:
+        for _, group, param in updates:
             if state := self.state.get(param):
-                check_update_tensors(param, param, state["momentum_buffer"], None)
+                buffer = state["momentum_buffer"]
+                check_update_tensors(param, param, buffer, None)
+            else:
+                buffer = param.new_empty(0, dtype=group["momentum_dtype"])
+            select_update(param, buffer)
         with torch.no_grad():
             for index, group, param in updates:
                 self._update(index, group, param)

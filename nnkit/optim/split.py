@@ -33,7 +33,9 @@ def split_parameters(
     for owner in owners:
         weight = getattr(owner, "weight", None)
         if weight is None or id(weight) not in known or weight.ndim != 2:
-            raise ValueError(f"tables: expected modules of the model with a matrix `weight`, got {type(owner).__name__}")
+            raise ValueError(
+                f"tables: expected modules of the model with a matrix `weight`, got {type(owner).__name__}"
+            )
 
     chosen = {id(owner.weight) for owner in (*memories, *owners)}
     trainable = [param for param in model.parameters() if param.requires_grad]

@@ -36,8 +36,8 @@ def block_inputs(make, sublayer=identity, **sizes):
 
 def post_inputs(make, streams, width):
     return {
-        "y": make.activation(width),
         "x": make.activation(streams, width),
+        "y": make.activation(width),
         "post": make.uniform(*make.lead, streams, high=2.0),
         "comb": make.uniform(*make.lead, streams, streams),
     }

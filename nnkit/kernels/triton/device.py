@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language import target_info
 
 # The interpreter truncates to bfloat16 and multiplies bfloat16 matrices wrongly, so both are spelt out for it.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -22,6 +23,20 @@ def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         result = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         result = value.to(DTYPE)
+    return result
+
+
+@triton.jit
+def narrow_for_reuse(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`narrow`, for a value that more arithmetic follows.
+
+    There the compiler would convert one value at a time, at a quarter of the rate of the paired
+    instruction, and redo all that led to it in a matrix operand's layout. Marking it impure stops that.
+    """
+    if not INTERPRETED and tl.bfloat16 == DTYPE and target_info.is_cuda():
+        result = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [value], tl.bfloat16, False, 2)
+    else:
+        result = narrow(value, DTYPE)
     return result
 
 

@@ -84,7 +84,9 @@ def coefficients_forward(
 
 
 @kernel("mhc.coefficients")
-def head_forward(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float, norm_eps: float) -> tuple[Tensor, Tensor]:
+def head_forward(
+    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float, norm_eps: float
+) -> tuple[Tensor, Tensor]:
     """The statistics that backward needs, and the head's mix."""
     return _stats(x, fn), _per_stream(x)
 

@@ -35,7 +35,15 @@ def wire(x: Tensor) -> Tensor:
 class _Enter(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: str, x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, iters: int, eps: float, norm_eps: float
+        ctx: Any,
+        backend: str,
+        x: Tensor,
+        fn: Tensor,
+        scale: Tensor,
+        base: Tensor,
+        iters: int,
+        eps: float,
+        norm_eps: float,
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         stats, pre, post, comb = kernels.coefficients_forward(backend, x, fn, scale, base, iters, eps, norm_eps)
         ctx.backend, ctx.iters, ctx.eps = backend, iters, eps

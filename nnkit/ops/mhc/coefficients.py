@@ -42,7 +42,15 @@ def mhc_sinkhorn(logits: Tensor, iters: int = 20, eps: float = 1e-6) -> Tensor:
 class _Coefficients(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: str, x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, iters: int, eps: float, norm_eps: float
+        ctx: Any,
+        backend: str,
+        x: Tensor,
+        fn: Tensor,
+        scale: Tensor,
+        base: Tensor,
+        iters: int,
+        eps: float,
+        norm_eps: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         stats, pre, post, comb = kernels.coefficients_forward(backend, x, fn, scale, base, iters, eps, norm_eps)
         ctx.backend, ctx.iters, ctx.eps = backend, iters, eps
@@ -56,7 +64,9 @@ class _Coefficients(torch.autograd.Function):
         grad_projection, x_factor, grad_scale, grad_base = kernels.coefficients_backward(
             ctx.backend, stats, scale, base, grad_pre, grad_post, grad_comb, x.shape[-1], ctx.iters, ctx.eps
         )
-        grad_x, grad_fn = kernels.project_backward(ctx.backend, x, grad_projection, fn, x_factor, None, None, None, None)
+        grad_x, grad_fn = kernels.project_backward(
+            ctx.backend, x, grad_projection, fn, x_factor, None, None, None, None
+        )
         return None, grad_x, grad_fn, grad_scale, grad_base, None, None, None
 
 

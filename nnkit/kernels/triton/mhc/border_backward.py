@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nnkit.kernels.triton.device import load, narrow, store, tile_rows
+from nnkit.kernels.triton.device import load, narrow_for_reuse, store, tile_rows
 from nnkit.kernels.triton.launch import Tile, cdiv, hardware
-from nnkit.kernels.triton.mhc.products import padded_mixes, precision
+from nnkit.kernels.triton.mhc.products import back_project, padded_mixes, precision
 from nnkit.kernels.triton.mhc.streams import (
     add_dots,
     add_unmixed,
@@ -59,8 +59,8 @@ def _border_backward(
     split = tl.program_id(0) % SPLITS
     token = tile_rows(tl.program_id(0) // SPLITS, ROWS)
     live = token < tokens
-    mix = tl.arange(0, PADDED_MIXES)
-    grad_projection = load(grad_projection_ptr + token * MIXES + mix[None, :], live & (mix < MIXES)[None, :])
+    mix = tl.arange(0, PADDED_MIXES)[None, :]
+    grad_projection = load(grad_projection_ptr + token * MIXES + mix, live & (mix < MIXES))
     x_factor = load(x_factor_ptr + token, live)
     pre = load_coefficients(pre_ptr, token, live, STREAMS)
     post = load_coefficients(post_ptr, token, live, STREAMS)
@@ -71,21 +71,25 @@ def _border_backward(
     grad_post = zeros_each(STREAMS, ROWS, COLUMNS // 8)
     grad_comb = zeros_each(STREAMS * STREAMS, ROWS, COLUMNS // 8)
     for start in tl.range(0, SPAN, COLUMNS, num_stages=STAGES):
+        fn_column = split * SPAN + start + tl.arange(0, COLUMNS)[:, None]
+        fn_mask = (mix < MIXES) & (fn_column < WIDTH)
+        through_fn = ()
+        for i in tl.static_range(STREAMS):
+            fn = load(fn_ptr + mix * (STREAMS * WIDTH) + i * WIDTH + fn_column, fn_mask)
+            through_fn += (back_project(grad_projection, fn, PRECISION),)
+
         column = split * SPAN + start + tl.arange(0, COLUMNS)[None, :]
         at, mask = token * (STREAMS * WIDTH) + column, live & (column < WIDTH)
         grad_out = load_each(grad_out_ptr + at, mask, STREAMS, WIDTH)
         grad_mixed = load(grad_mixed_ptr + token * WIDTH + column, mask)
         before = load_each(before_ptr + at, mask, STREAMS, WIDTH)
         y = load(y_ptr + token * WIDTH + column, mask)
-        fn_mask = (mix < MIXES)[:, None] & (column < WIDTH)
-        fn = load_each(fn_ptr + mix[:, None] * (STREAMS * WIDTH) + column, fn_mask, STREAMS, WIDTH)
-
         x, grad_x = (), ()
         for i in tl.static_range(STREAMS):
-            x += (narrow(next_stream(y, before, post, comb, i), before_ptr.dtype.element_ty).to(tl.float32),)
-            total = tl.fma(x_factor, x[i], tl.dot(grad_projection, fn[i], input_precision=PRECISION))
+            x += (narrow_for_reuse(next_stream(y, before, post, comb, i), before_ptr.dtype.element_ty).to(tl.float32),)
+            total = tl.fma(x_factor, x[i], through_fn[i])
             total = add_unmixed(tl.fma(pre[i], grad_mixed, total), grad_out, next_comb, i)
-            rounded = narrow(total, grad_x_ptr.dtype.element_ty)
+            rounded = narrow_for_reuse(total, grad_x_ptr.dtype.element_ty)
             tl.store(grad_x_ptr + at + i * WIDTH, rounded, mask)
             grad_x += (rounded.to(tl.float32),)
         store(grad_y_ptr + token * WIDTH + column, weighted_sum(post, grad_x), mask)

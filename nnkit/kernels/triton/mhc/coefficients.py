@@ -47,19 +47,19 @@ def _coefficients(
     stream = tl.arange(0, COLUMNS)[None, :]
     mask = live & (stream < STREAMS)
     cell, real = matrix_cells(STREAMS, COLUMNS)
-    cell_mask = live[:, :, None] & real
+    cell_mask = live & real
 
     # Every load comes before the first store, so that their latencies overlap.
     squares = _total(partials + MIXES, live, SPLITS, MIXES)
     pre_mix = _total(partials + stream, mask, SPLITS, MIXES)
     if post_ptr is not None:
         post_mix = _total(partials + STREAMS + stream, mask, SPLITS, MIXES)
-        comb_mix = _total(partials[:, :, None] + 2 * STREAMS + cell, cell_mask, SPLITS, MIXES)
+        comb_mix = _total(partials + 2 * STREAMS + cell, cell_mask, SPLITS, MIXES)
     rstd = tl.div_rn(1.0, tl.sqrt_rn(squares / (STREAMS * WIDTH) + norm_eps))
 
     if post_ptr is not None:
         post_mix *= rstd
-        comb_mix *= rstd[:, :, None]
+        comb_mix *= rstd
         post_logit = tl.load(scale_ptr + 1) * post_mix + load(base_ptr + STREAMS + stream, stream < STREAMS)
         comb_logit = tl.load(scale_ptr + 2) * comb_mix + load(base_ptr + 2 * STREAMS + cell, real)
     pre_mix *= rstd
@@ -70,10 +70,10 @@ def _coefficients(
     tl.store(pre_ptr + token * STREAMS + stream, sigmoid(pre_logit) + eps, mask)
     if post_ptr is not None:
         tl.store(stats + STREAMS + stream, post_mix, mask)
-        tl.store(stats[:, :, None] + 2 * STREAMS + cell, comb_mix, cell_mask)
+        tl.store(stats + 2 * STREAMS + cell, comb_mix, cell_mask)
         tl.store(post_ptr + token * STREAMS + stream, 2 * sigmoid(post_logit), mask)
-        comb = balance(comb_logit, real, eps, ITERS)
-        tl.store(comb_ptr + token[:, :, None] * (STREAMS * STREAMS) + cell, comb, cell_mask)
+        comb = balance(comb_logit, real, eps, ITERS, COLUMNS)
+        tl.store(comb_ptr + token * (STREAMS * STREAMS) + cell, comb, cell_mask)
 
 
 def finish_coefficients(

@@ -66,14 +66,16 @@ def _coefficients_backward(
 
     if grad_post_ptr is not None:
         cell, real = matrix_cells(STREAMS, COLUMNS)
-        cell_at, cell_mask = 2 * STREAMS + cell, live[:, :, None] & real
-        scale, cell_mix = tl.load(scale_ptr + 2), load(stats[:, :, None] + cell_at, cell_mask)
-        cell_grad = load(grad_comb_ptr + token[:, :, None] * (STREAMS * STREAMS) + cell, cell_mask)
-        cell_grad = balance_backward(cell_grad, scale * cell_mix + load(base_ptr + cell_at, real), real, eps, ITERS)
+        cell_at, cell_mask = 2 * STREAMS + cell, live & real
+        scale, cell_mix = tl.load(scale_ptr + 2), load(stats + cell_at, cell_mask)
+        cell_grad = load(grad_comb_ptr + token * (STREAMS * STREAMS) + cell, cell_mask)
+        cell_grad = balance_backward(
+            cell_grad, scale * cell_mix + load(base_ptr + cell_at, real), real, eps, ITERS, COLUMNS
+        )
         cell_grad = tl.where(cell_mask, cell_grad, 0.0)
-        along = tl.sum(tl.sum(cell_grad * cell_mix, 2), 1)
+        along = tl.sum(cell_grad * cell_mix, 1)
         along_mix += scale * along
-        tl.store(grad_projection[:, :, None] + cell_at, cell_grad * scale * rstd[:, :, None], cell_mask)
+        tl.store(grad_projection + cell_at, cell_grad * scale * rstd, cell_mask)
         tl.store(partials + cell_at, tl.sum(cell_grad, 0, keep_dims=True), real)
         tl.store(partials + MIXES + 2, tl.sum(along, 0))
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nnkit.kernels.triton.device import narrow, own_tile, store
+from nnkit.kernels.triton.device import narrow_for_reuse, own_tile, store
 from nnkit.kernels.triton.launch import Tile, cdiv, row_tile
 from nnkit.kernels.triton.mhc.streams import load_coefficients, load_each, next_stream, weighted_sum
 
@@ -48,7 +48,9 @@ def _recompute(
         if layer < POSTS:
             updated = ()
             for j in tl.static_range(STREAMS):
-                stream = narrow(next_stream(ys[layer].to(tl.float32), x, post, comb, j), x_ptr.dtype.element_ty)
+                stream = narrow_for_reuse(
+                    next_stream(ys[layer].to(tl.float32), x, post, comb, j), x_ptr.dtype.element_ty
+                )
                 tl.store(residual_ptrs[layer] + at + j * WIDTH, stream, mask)
                 updated += (stream.to(tl.float32),)
             x = updated

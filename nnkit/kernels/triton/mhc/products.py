@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nnkit.kernels.triton.device import INTERPRETED, narrow
+from nnkit.kernels.triton.device import INTERPRETED, narrow, narrow_for_reuse
 from nnkit.kernels.triton.launch import hardware, power_of_two
 
 
@@ -21,15 +21,32 @@ def padded_mixes(mixes: int) -> int:
 
 
 @triton.jit
-def add_product(total: tl.tensor, stream: tl.tensor, wide: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """total + stream @ wide, where `wide` is float32 and `stream` is as stored."""
-    if stream.dtype == tl.bfloat16:
-        # Two bfloat16 halves keep 16 bits of `wide` to TF32's 11, and the stream needs no conversion.
-        high = narrow(wide, tl.bfloat16)
-        low = narrow(wide - high.to(tl.float32), tl.bfloat16)
-        if INTERPRETED:
-            stream, high, low = stream.to(tl.float32), high.to(tl.float32), low.to(tl.float32)
-        total = tl.dot(stream, high, tl.dot(stream, low, total))
+def split_wide(wide: tl.tensor, STREAM_DTYPE: tl.constexpr) -> tl.tuple:
+    """A float32 operand as the terms that `add_product` multiplies a stream by."""
+    if tl.bfloat16 == STREAM_DTYPE:
+        # Two bfloat16 halves keep 16 bits to TF32's 11, and the stream needs no conversion.
+        high = narrow_for_reuse(wide, tl.bfloat16)
+        terms = (narrow(wide - high.to(tl.float32), tl.bfloat16), high)
     else:
-        total = tl.dot(stream.to(tl.float32), wide, total, input_precision=PRECISION)
+        terms = (wide,)
+    return terms
+
+
+@triton.jit
+def add_product(total: tl.tensor, stream: tl.tensor, terms: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + stream @ Σ terms"""
+    for i in tl.static_range(len(terms)):
+        if stream.dtype == tl.bfloat16 and not INTERPRETED:
+            total = tl.dot(stream, terms[i], total)
+        else:
+            total = tl.dot(stream.to(tl.float32), terms[i].to(tl.float32), total, input_precision=PRECISION)
     return total
+
+
+@triton.jit
+def back_project(grad_projection: tl.tensor, fn: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """grad_projection [ROWS, mixes] @ fn.T, for a tile fn [COLUMNS, mixes]."""
+    product = tl.trans(tl.dot(fn, tl.trans(grad_projection), input_precision=PRECISION))
+    # A scan over one element changes nothing, but the tensor cores' layout does not spread past it. In that
+    # layout a thread has several tokens, and their coefficients would spill.
+    return tl.reshape(tl.cumsum(product[:, :, None], 2), product.shape)

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nnkit.kernels.triton.device import load, narrow, store, tile_rows
+from nnkit.kernels.triton.device import load, narrow_for_reuse, store, tile_rows
 from nnkit.kernels.triton.launch import Tile, cdiv, hardware
-from nnkit.kernels.triton.mhc.products import add_product, padded_mixes, precision
+from nnkit.kernels.triton.mhc.products import add_product, padded_mixes, precision, split_wide
 from nnkit.kernels.triton.mhc.streams import load_coefficients, load_each, next_stream, weighted_sum
 
 _SPAN = 256
@@ -64,11 +64,11 @@ def _project(
         x = ()
         for j in tl.static_range(STREAMS):
             if y_ptr is not None:
-                stream = narrow(next_stream(y, before, post, comb, j), x_ptr.dtype.element_ty)
+                stream = narrow_for_reuse(next_stream(y, before, post, comb, j), x_ptr.dtype.element_ty)
                 tl.store(x_ptr + at + j * WIDTH, stream, mask)
             else:
                 stream = tl.load(x_ptr + at + j * WIDTH, mask, other=0.0)
-            projected = add_product(projected, stream, fn[j], PRECISION)
+            projected = add_product(projected, stream, split_wide(fn[j], stream.dtype), PRECISION)
             x += (stream.to(tl.float32),)
             squares = tl.fma(x[j], x[j], squares)
         if carried_ptr is not None:

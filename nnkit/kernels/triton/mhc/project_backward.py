@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nnkit.kernels.triton.device import load, store, tile_rows
 from nnkit.kernels.triton.launch import Tile, cdiv, hardware, share_rows
-from nnkit.kernels.triton.mhc.products import add_product, padded_mixes, precision
+from nnkit.kernels.triton.mhc.products import add_product, back_project, padded_mixes, precision, split_wide
 from nnkit.kernels.triton.mhc.streams import add_unmixed, load_coefficients, load_each, zeros_each
 from nnkit.kernels.triton.partial_sums import sum_partials
 
@@ -41,22 +41,28 @@ def _project_backward(
     COLUMNS: tl.constexpr,
 ) -> None:
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    mix = tl.arange(0, PADDED_MIXES)
-    if grad_x_ptr is not None:
-        fn_mask = (mix < MIXES)[:, None] & (column < WIDTH)[None, :]
-        fn = load_each(fn_ptr + mix[:, None] * (STREAMS * WIDTH) + column[None, :], fn_mask, STREAMS, WIDTH)
+    mix = tl.arange(0, PADDED_MIXES)[None, :]
+    fn_at, fn_mask = mix * (STREAMS * WIDTH) + column[:, None], (mix < MIXES) & (column < WIDTH)[:, None]
+    # With more streams, a program's share of fn does not fit on the chip.
+    KEEPS_FN: tl.constexpr = STREAMS <= 4
+    if grad_x_ptr is not None and KEEPS_FN:
+        kept_fn = load_each(fn_ptr + fn_at, fn_mask, STREAMS, WIDTH)
 
     grad_fn = zeros_each(STREAMS, COLUMNS, PADDED_MIXES)
     for step in tl.range(steps, num_stages=STAGES):
         token = tile_rows(step * tl.num_programs(1) + tl.program_id(1), ROWS)
         live = token < tokens
         at, mask = token * (STREAMS * WIDTH) + column[None, :], live & (column < WIDTH)[None, :]
-        grad_projection = load(grad_projection_ptr + token * MIXES + mix[None, :], live & (mix < MIXES)[None, :])
+        grad_projection = load(grad_projection_ptr + token * MIXES + mix, live & (mix < MIXES))
+        if grad_x_ptr is not None:
+            through_fn = ()
+            for i in tl.static_range(STREAMS):
+                fn = kept_fn[i] if KEEPS_FN else load(fn_ptr + fn_at + i * WIDTH, fn_mask)
+                through_fn += (back_project(grad_projection, fn, PRECISION),)
+            x_factor = load(x_factor_ptr + token, live)
         x = ()
         for i in tl.static_range(STREAMS):
             x += (tl.load(x_ptr + at + i * WIDTH, mask, other=0.0),)
-        if grad_x_ptr is not None:
-            x_factor = load(x_factor_ptr + token, live)
         if grad_mixed_ptr is not None:
             grad_mixed = load(grad_mixed_ptr + token * WIDTH + column[None, :], mask)
             pre = load_coefficients(pre_ptr, token, live, STREAMS)
@@ -64,27 +70,28 @@ def _project_backward(
             grad_out = load_each(grad_out_ptr + at, mask, STREAMS, WIDTH)
             comb = load_coefficients(comb_ptr, token, live, STREAMS * STREAMS)
 
-        updated = ()
-        for i in tl.static_range(STREAMS):
-            updated += (add_product(grad_fn[i], tl.trans(x[i]), grad_projection, PRECISION),)
-            if grad_x_ptr is not None:
-                grad_x = tl.dot(grad_projection, fn[i], input_precision=PRECISION)
-                grad_x = tl.fma(x_factor, x[i].to(tl.float32), grad_x)
+        if grad_x_ptr is not None:
+            for i in tl.static_range(STREAMS):
+                grad_x = tl.fma(x_factor, x[i].to(tl.float32), through_fn[i])
                 if grad_mixed_ptr is not None:
                     grad_x = tl.fma(pre[i], grad_mixed, grad_x)
                 if grad_out_ptr is not None:
                     grad_x = add_unmixed(grad_x, grad_out, comb, i)
                 store(grad_x_ptr + at + i * WIDTH, grad_x, mask)
+        halves = split_wide(grad_projection, x_ptr.dtype.element_ty)
+        updated = ()
+        for i in tl.static_range(STREAMS):
+            updated += (add_product(grad_fn[i], tl.trans(x[i]), halves, PRECISION),)
         grad_fn = updated
 
-    partials = partials_ptr + (tl.program_id(1).to(tl.int64) * MIXES + mix[None, :]) * (STREAMS * WIDTH)
+    partials = partials_ptr + tl.program_id(1).to(tl.int64) * (MIXES * STREAMS * WIDTH)
     for i in tl.static_range(STREAMS):
-        tl.store(partials + i * WIDTH + column[:, None], grad_fn[i], (mix < MIXES)[None, :] & (column < WIDTH)[:, None])
+        tl.store(partials + fn_at + i * WIDTH, grad_fn[i], fn_mask)
 
 
 def _tile(x: Tensor, mixes: int, writes_grad_x: bool) -> Tile:
     if x.dtype != torch.bfloat16 or x.shape[-2] > 4 or not hardware(x.device).roomy:
-        return Tile(16, 32 if mixes <= 32 else 16, 4, 1, 4)
+        return Tile(16, 32 if mixes <= 32 else 16, 4 if mixes <= 16 else 8, 1, 2)
     return Tile(32, 64, 4, 2, 2) if writes_grad_x else Tile(64, 64, 4, 2, 2)
 
 

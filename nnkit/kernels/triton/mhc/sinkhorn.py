@@ -10,10 +10,18 @@ from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two
 
 @triton.jit
 def matrix_cells(STREAMS: tl.constexpr, PADDED: tl.constexpr) -> tl.tuple:
-    """The offsets [1, PADDED, PADDED] of a matrix's cells, and which of them exist."""
-    i = tl.arange(0, PADDED)[None, :, None]
-    j = tl.arange(0, PADDED)[None, None, :]
-    return i * STREAMS + j, (i < STREAMS) & (j < STREAMS)
+    """The offsets [1, PADDED²] of a padded matrix's cells, and which of them exist.
+
+    Loaded along one axis, a matrix lands in one warp. Along two, its rows would be summed across warps.
+    """
+    cell = tl.arange(0, PADDED * PADDED)[None, :]
+    i, j = cell // PADDED, cell % PADDED
+    return cell if PADDED == STREAMS else i * STREAMS + j, (i < STREAMS) & (j < STREAMS)
+
+
+@triton.jit
+def _square(cells: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
+    return tl.reshape(cells, (cells.shape[0], PADDED, PADDED))
 
 
 @triton.jit
@@ -30,19 +38,23 @@ def _divisor(comb: tl.tensor, real: tl.tensor, eps: float, AXIS: tl.constexpr) -
 
 
 @triton.jit
-def balance(logits: tl.tensor, real: tl.tensor, eps: float, ITERS: tl.constexpr) -> tl.tensor:
-    comb = tl.where(real, _softmax(logits, real) + eps, 0.0)
+def balance(logits: tl.tensor, real: tl.tensor, eps: float, ITERS: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    real = _square(real, PADDED)
+    comb = tl.where(real, _softmax(_square(logits, PADDED), real) + eps, 0.0)
     comb /= _divisor(comb, real, eps, 1)
     for _ in range(ITERS - 1):
         comb /= _divisor(comb, real, eps, 2)
         comb /= _divisor(comb, real, eps, 1)
-    return comb
+    return tl.reshape(comb, logits.shape)
 
 
 @triton.jit
-def balance_backward(grad: tl.tensor, logits: tl.tensor, real: tl.tensor, eps: float, ITERS: tl.constexpr) -> tl.tensor:
+def balance_backward(
+    grad: tl.tensor, logits: tl.tensor, real: tl.tensor, eps: float, ITERS: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
     """The gradient of the logits. `grad` must be zero in the padding."""
-    softmax = _softmax(logits, real)
+    grad, real = _square(grad, PADDED), _square(real, PADDED)
+    softmax = _softmax(_square(logits, PADDED), real)
     comb = tl.where(real, softmax + eps, 0.0)
     divisors = ()
     for step in tl.static_range(2 * ITERS - 1):
@@ -51,7 +63,7 @@ def balance_backward(grad: tl.tensor, logits: tl.tensor, real: tl.tensor, eps: f
     for step in tl.static_range(2 * ITERS - 2, -1, -1):
         grad = (grad - tl.sum(grad * comb, 1 + step % 2, keep_dims=True)) / divisors[step]
         comb *= divisors[step]
-    return softmax * (grad - tl.sum(grad * softmax, 2, keep_dims=True))
+    return tl.reshape(softmax * (grad - tl.sum(grad * softmax, 2, keep_dims=True)), logits.shape)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["logits_ptr", "grad_ptr", "out_ptr"])
@@ -66,14 +78,14 @@ def _sinkhorn(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    token = tile_rows(tl.program_id(0), ROWS)[:, :, None]
+    token = tile_rows(tl.program_id(0), ROWS)
     cell, real = matrix_cells(STREAMS, COLUMNS)
     at, mask = token * (STREAMS * STREAMS) + cell, (token < tokens) & real
     logits = load(logits_ptr + at, mask)
     if grad_ptr is None:
-        store(out_ptr + at, balance(logits, real, eps, ITERS), mask)
+        store(out_ptr + at, balance(logits, real, eps, ITERS, COLUMNS), mask)
     else:
-        store(out_ptr + at, balance_backward(load(grad_ptr + at, mask), logits, real, eps, ITERS), mask)
+        store(out_ptr + at, balance_backward(load(grad_ptr + at, mask), logits, real, eps, ITERS, COLUMNS), mask)
 
 
 def matrix_tile(streams: int) -> Tile:

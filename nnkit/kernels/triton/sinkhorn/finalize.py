@@ -69,7 +69,7 @@ def _finalize(
         # Only decay changes a masked row of a weight.
         written &= (row_scale != 0) | (weight_decay != 0)
     first = scaled_tile(matrix_ptr, col_scale_ptr, row, row_scale, column, WIDTH)
-    inverse = tl.div_rn(1.0, row_norms(first, matrix_ptr, col_scale_ptr, row, row_scale, WIDTH, COLUMNS) + eps)
+    inverse = 1 / (row_norms(first, matrix_ptr, col_scale_ptr, row, row_scale, WIDTH, COLUMNS) + eps)
     _emit(first * inverse * alpha, out_ptr, lr_ptr, seed_ptr, weight_decay, row, written, column, WIDTH)
     for start in range(COLUMNS, WIDTH, COLUMNS):
         tile = scaled_tile(matrix_ptr, col_scale_ptr, row, row_scale, start + column, WIDTH)

@@ -10,6 +10,21 @@ RESIDENT_COLUMNS = 8192
 
 
 @triton.jit
+def column_scales(col_scale_ptr: tl.tensor, row: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    # Loaded in the tile's shape. A single row would get another layout, and every tile would be converted to it.
+    column = tl.broadcast_to(column, (row.shape[0], column.shape[1]))
+    return load(col_scale_ptr + column, column < WIDTH)
+
+
+@triton.jit
+def row_scaled(
+    matrix_ptr: tl.tensor, row: tl.tensor, row_scale: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Rows whose scale is 0, as it must be past the end, are not read."""
+    return load(matrix_ptr + row * WIDTH + column, (row_scale != 0) & (column < WIDTH)) * row_scale
+
+
+@triton.jit
 def scaled_tile(
     matrix_ptr: tl.tensor,
     col_scale_ptr: tl.tensor,
@@ -18,9 +33,7 @@ def scaled_tile(
     column: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of U. Rows whose scale is 0, as it must be past the end, are not read."""
-    tile = load(matrix_ptr + row * WIDTH + column, (row_scale != 0) & (column < WIDTH))
-    return tile * row_scale * load(col_scale_ptr + column, column < WIDTH)
+    return row_scaled(matrix_ptr, row, row_scale, column, WIDTH) * column_scales(col_scale_ptr, row, column, WIDTH)
 
 
 @triton.jit
@@ -38,4 +51,4 @@ def row_norms(
     for start in range(COLUMNS, WIDTH, COLUMNS):
         tile = scaled_tile(matrix_ptr, col_scale_ptr, row, row_scale, start + tl.arange(0, COLUMNS)[None, :], WIDTH)
         squares += tile * tile
-    return tl.sqrt_rn(tl.sum(squares, 1, keep_dims=True))
+    return tl.sqrt(tl.sum(squares, 1, keep_dims=True))

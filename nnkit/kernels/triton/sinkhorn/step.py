@@ -7,7 +7,7 @@ from torch import Tensor
 from nnkit.kernels.triton.device import load, tile_rows
 from nnkit.kernels.triton.launch import Tile, power_of_two, row_tile, share_rows
 from nnkit.kernels.triton.partial_sums import launch_over_sums, own_sums
-from nnkit.kernels.triton.sinkhorn.scaled import RESIDENT_COLUMNS, row_norms, scaled_tile
+from nnkit.kernels.triton.sinkhorn.scaled import RESIDENT_COLUMNS, column_scales, row_norms, row_scaled, scaled_tile
 
 
 @triton.jit(do_not_specialize=["rows", "steps"])
@@ -30,14 +30,15 @@ def _step(
     squares = tl.zeros((ROWS, COLUMNS), tl.float32)
     row = tile_rows(tl.program_id(0), ROWS)
     row_scale = load(row_scale_ptr + row, row < rows)
+    col_scale = column_scales(col_scale_ptr, row, column, WIDTH)
     for _ in range(steps):
-        first = scaled_tile(matrix_ptr, col_scale_ptr, row, row_scale, column, WIDTH)
+        first = row_scaled(matrix_ptr, row, row_scale, column, WIDTH) * col_scale
         # A tile's load waits for its row scales, so they are fetched one step ahead.
         ahead = row + tl.num_programs(0) * ROWS
         scale_ahead = load(row_scale_ptr + ahead, ahead < rows)
 
         norm = row_norms(first, matrix_ptr, col_scale_ptr, row, row_scale, WIDTH, COLUMNS)
-        inverse = tl.div_rn(1.0, norm + eps)
+        inverse = 1 / (norm + eps)
         tl.store(row_norm_ptr + row, norm, row < rows)
         tl.store(next_row_scale_ptr + row, row_scale * inverse, row < rows)
         first *= inverse

@@ -1,0 +1,108 @@
+"""What every public module promises about its construction, casting and storage."""
+
+import copy
+import inspect
+import pickle
+
+import pytest
+import torch
+from safetensors.torch import load, save
+from torch import nn
+
+import nnkit
+from tests.harness import assert_same_bits, map_tensors, tensors_in
+
+
+def streams():
+    return torch.randn(2, 3, 4, 8)
+
+
+def block(**placement):
+    return nnkit.MHCBlock(nn.Linear(8, 8, **placement), 8, sinkhorn_iters=3, **placement)
+
+
+# name: (build(**placement), arguments())
+MODULES = {
+    "MHCExpand": (lambda **_: nnkit.MHCExpand(), lambda: [torch.randn(3, 8)]),
+    "MHCBlock": (block, lambda: [streams()]),
+    "MHCHead": (lambda **placement: nnkit.MHCHead(8, **placement), lambda: [streams()]),
+    "EngramGate": (lambda **placement: nnkit.EngramGate(8, **placement), lambda: [streams(), torch.randn(2, 3, 40)]),
+    "NgramHash": (lambda **placement: nnkit.NgramHash(16, 31, **placement), lambda: [torch.randint(16, (2, 3))]),
+    "Engram": (
+        lambda **placement: nnkit.Engram(8, 31, heads=1, row_width=4, conv=True, **placement),
+        lambda: [streams(), torch.randint(31, (2, 3, 2))],
+    ),
+    "Router": (lambda **placement: nnkit.Router(8, 4, 2, **placement), lambda: [torch.randn(3, 8)]),
+    "Experts": (
+        lambda **placement: nnkit.Experts(8, 8, 4, **placement),
+        lambda: [torch.randn(3, 8), torch.randint(4, (3, 2)), torch.rand(3, 2)],
+    ),
+    "MoE": (lambda **placement: nnkit.MoE(8, 8, 4, 2, **placement), lambda: [torch.randn(3, 8)]),
+    "SwiGLU": (lambda **_: nnkit.SwiGLU(10.0), lambda: [torch.randn(3, 8)]),
+    "TopKSampler": (lambda **_: nnkit.TopKSampler(1), lambda: [torch.randn(3, 8)]),
+}
+STAYS_FLOAT32 = ("fn", "base", "scale", "e_score_correction_bias")
+
+every_module = pytest.mark.parametrize("name", MODULES)
+
+
+def inputs(name, device):
+    return map_tensors(lambda tensor: tensor.to(device), MODULES[name][1]())
+
+
+def test_every_public_module_is_listed():
+    public = (getattr(nnkit, name) for name in nnkit.__all__)
+    assert set(MODULES) == {each.__name__ for each in public if inspect.isclass(each) and issubclass(each, nn.Module)}
+
+
+@every_module
+def test_meta_then_reset_initialises_everything(name, device):
+    module = MODULES[name][0](device="meta")
+    assert all(tensor.is_meta for tensor in [*module.parameters(), *module.buffers()])
+    module.to_empty(device=device)
+    with torch.no_grad():
+        for tensor in [*module.parameters(), *module.buffers()]:
+            tensor.fill_(torch.nan if tensor.is_floating_point() else -7)
+    for part in module.modules():
+        if hasattr(part, "reset_parameters"):
+            part.reset_parameters()
+    assert all(tensor.isfinite().all() and (tensor != -7).all() for tensor in [*module.parameters(), *module.buffers()])
+    assert all(output.isfinite().all() for output in tensors_in(module(*inputs(name, device))))
+    assert module.extra_repr()
+
+
+@every_module
+def test_copies_and_safetensors_give_the_same_outputs(name, device):
+    module, arguments = MODULES[name][0](device=device), inputs(name, device)
+    reloaded = MODULES[name][0](device=device)
+    reloaded.load_state_dict(load(save(module.state_dict())))
+    for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module)), reloaded):
+        assert_same_bits(twin(*arguments), module(*arguments))
+
+
+@every_module
+def test_bfloat16_spares_what_must_be_float32(name, device):
+    module = MODULES[name][0]()
+    for tensor in module.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.fill_(7.001)
+    for param in module.parameters():
+        param.grad = param.detach().clone()
+    cast = nn.Sequential(module).to(device, torch.bfloat16)[0].state_dict(keep_vars=True)
+    built = MODULES[name][0](device=device, dtype=torch.bfloat16).state_dict()
+    for key, tensor in cast.items():
+        assert (tensor.dtype, tensor.device) == (built[key].dtype, device), key
+        if tensor.is_floating_point():
+            dtype = torch.float32 if key.rpartition(".")[2] in STAYS_FLOAT32 else torch.bfloat16
+            assert_same_bits(tensor.detach(), torch.full_like(tensor, 7.001, dtype=dtype))
+            assert tensor.grad is None or torch.equal(tensor.grad, tensor), key
+
+
+@pytest.mark.parametrize("name", [name for name in MODULES if name.startswith(("MHC", "EngramGate"))])
+def test_compiles_to_one_graph(name, backend, device):
+    module, arguments = MODULES[name][0](device=device), inputs(name, device)
+    tracked = [arguments[0].requires_grad_(), *module.parameters()]
+    torch.compiler.reset()
+    outputs = [each(*arguments) for each in (module, torch.compile(module, fullgraph=True, backend="aot_eager"))]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), tracked) for output in outputs))
