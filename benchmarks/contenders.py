@@ -1,0 +1,92 @@
+"""Who is measured, and how each one runs a workload."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import nnkit
+from benchmarks import untuned
+from benchmarks.peers import tile_kernels, transformer_engine
+from benchmarks.workload import TRAINING, Step, Workload
+from tests.cases import CASES
+from tests.cases.case import Maker
+from tests.harness import leaves
+
+
+@dataclass(frozen=True)
+class Contender:
+    runs: Callable[[Workload], bool]
+    step: Callable[[Workload, torch.device], Step]
+    # The context in which it compiles while others use the device. None if it compiles nothing.
+    compiling: Callable[[], contextlib.AbstractContextManager[Any]] | None = contextlib.nullcontext
+    # Its workloads are spread over at most this many processes.
+    processes: int = 1
+    # Workloads with the same value use the same kernels, so they go to the same process.
+    kernels_of: Callable[[Workload], object] = lambda workload: workload.key
+    # A peer's package, which needs a GPU.
+    package: str | None = None
+
+    def available(self, device: str) -> bool:
+        return self.package is None or (device == "cuda" and importlib.util.find_spec(self.package) is not None)
+
+
+def _arguments(workload: Workload, device: torch.device) -> dict[str, Any]:
+    return CASES[workload.name].inputs(Maker((workload.tokens,), workload.dtype, device), **workload.sizes)
+
+
+def _case_step(function: Callable[..., Any], workload: Workload, device: torch.device) -> Step:
+    arguments = _arguments(workload, device)
+    tracked = leaves(CASES[workload.name], arguments) if workload.mode == TRAINING else ()
+    return Step(lambda: function(**arguments), tracked)
+
+
+def _nnkit(workload: Workload, device: torch.device) -> Step:
+    # A named backend raises where it declines, so a fallback cannot pass for a kernel.
+    nnkit.set_backend("triton")
+    if workload.build:
+        return workload.build(workload, device)
+    return _case_step(CASES[workload.name].op, workload, device)
+
+
+@functools.cache
+def _compiled(definition: Callable[..., Any]) -> Callable[..., Any]:
+    # Every shape and mode is a recompilation of the same code.
+    torch._dynamo.config.recompile_limit = 256
+    return torch.compile(definition, fullgraph=True, dynamic=False)
+
+
+def _definition(workload: Workload, device: torch.device, compiled: bool = False) -> Step:
+    case = CASES[workload.name]
+    # Where the kernels may round to TF32, so may torch.
+    torch.set_float32_matmul_precision("high" if case.tf32 and workload.dtype != torch.float32 else "highest")
+    return _case_step(_compiled(case.definition) if compiled else case.definition, workload, device)
+
+
+def _peer(adapter: Any, package: str, **settings: Any) -> Contender:
+    def step(workload: Workload, device: torch.device) -> Step:
+        return adapter.step(workload, _arguments(workload, device))
+
+    return Contender(adapter.runs, step, kernels_of=_op_and_sizes, package=package, **settings)
+
+
+def _op_and_sizes(workload: Workload) -> object:
+    return "modules" if workload.build else workload.name, str(workload.sizes)
+
+
+CONTENDERS = {
+    "nnkit": Contender(lambda workload: True, _nnkit, processes=4, kernels_of=_op_and_sizes),
+    "transformer_engine": _peer(transformer_engine, "transformer_engine", compiling=untuned.triton_autotuners),
+    "tile_kernels": _peer(tile_kernels, "tile_kernels", processes=4),
+    "compile": Contender(
+        lambda workload: not (workload.build or workload.decoding),
+        functools.partial(_definition, compiled=True),
+        compiling=untuned.inductor_autotuners,
+        processes=8,
+    ),
+    "eager": Contender(lambda workload: not workload.build, _definition, compiling=None),
+}

@@ -1,0 +1,45 @@
+"""TileKernels' Engram gate, and its fused mHC forward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.workload import TRAINING, Step, Workload
+
+
+def runs(workload: Workload) -> bool:
+    supported = workload.name == "engram_gate" or (workload.name == "mhc_block" and workload.mode != TRAINING)
+    return supported and workload.dtype == torch.bfloat16 and workload.sizes["streams"] == 4
+
+
+def step(workload: Workload, arguments: dict[str, Any]) -> Step:
+    return _gate(arguments, workload.mode == TRAINING) if workload.name == "engram_gate" else _block(arguments)
+
+
+def _gate(arguments: dict[str, Any], training: bool) -> Step:
+    from tile_kernels.modeling.engram.engram_gate import engram_gate
+
+    x, kv, hidden, embed = (arguments[name] for name in ("x", "kv", "weight_hidden", "weight_embed"))
+    width = x.shape[-1]
+    keys, value = kv[:, :-width].contiguous().view(x.shape), kv[:, -width:].contiguous()
+    for weight in (hidden, embed):
+        # It accumulates into this buffer if there is one, which spares it a fill and a cast.
+        weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    tensors = (x, keys, value, hidden, embed)
+    return Step(lambda: engram_gate(*tensors, 1e-6, 1e-20), tensors if training else ())
+
+
+def _block(arguments: dict[str, Any]) -> Step:
+    from tile_kernels.modeling.mhc.functional import mhc_post, mhc_pre
+
+    # mhc_post wants exactly two leading dimensions.
+    x = arguments["x"].unsqueeze(0)
+    fn, scale, base, iters = (arguments[name] for name in ("fn", "scale", "base", "sinkhorn_iters"))
+
+    def block() -> Tensor:
+        # Without gradients this is its fused path.
+        mixed, (post, comb) = mhc_pre(x, fn, scale, base, post_mult_value=2.0, sinkhorn_repeat=iters)
+        return mhc_post(mixed, x, post, comb)
+
+    return Step(block)

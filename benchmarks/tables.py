@@ -1,0 +1,133 @@
+"""Markdown tables from the JSON of runs. A row, and so a ratio, never mixes two runs."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+Run = dict[str, Any]
+
+TITLES = {
+    "nnkit": "nnkit",
+    "transformer_engine": "TransformerEngine",
+    "tile_kernels": "TileKernels",
+    "compile": "torch.compile",
+    "eager": "eager",
+}
+
+
+class Row(NamedTuple):
+    number: int
+    run: Run
+    workload: dict[str, Any]
+
+    @property
+    def label(self) -> list[str]:
+        name = self.workload["name"] + (", per block" if self.workload["blocks"] > 1 else "")
+        return [name, self.workload["shape"].replace("x", "×"), self.workload["mode"]]
+
+    @property
+    def floor_us(self) -> float | None:
+        floor = self.workload["floor_bytes"]
+        return floor and 1e6 * floor / self.run["copy_bytes_per_s"]
+
+    @property
+    def baseline(self) -> dict[str, Any]:
+        return self.run["workloads"].get(self.workload["baseline"], {}).get("results", {})
+
+    def result(self, contender: str) -> dict[str, Any]:
+        """Where only nnkit runs the workload, the others' results are those of its baseline."""
+        return self.workload["results"].get(contender) or (contender != "nnkit" and self.baseline.get(contender)) or {}
+
+
+def rows(runs: list[Run], suite: str) -> Iterator[Row]:
+    for number, run in enumerate(runs, 1):
+        if run["suite"] == suite:
+            yield from (Row(number, run, workload) for workload in run["workloads"].values())
+
+
+def figure(value: float | None, unit: float = 1) -> str:
+    return "" if value is None else f"{value / unit:,.{0 if value / unit >= 100 else 1}f}"
+
+
+def _markdown(header: list[str], body: list[list[str]]) -> str:
+    """Columns with nothing in them are left out."""
+    kept = [column for column in range(len(header)) if any(line[column] for line in body)]
+    lines = [header, ["---"] * len(header), *body] if body else []
+    return "\n".join("| " + " | ".join(line[column] for column in kept) + " |" for line in lines)
+
+
+def _run_number(row: Row, runs: list[Run]) -> str:
+    return str(row.number) if len(runs) > 1 else ""
+
+
+def _cell(row: Row, contender: str, metric: str, unit: float) -> str:
+    result, ours = row.result(contender), row.result("nnkit").get(metric)
+    if metric not in result:
+        return "failed" if "error" in result else ""
+    ratio = f" ({result[metric] / ours:.2f}×)" if ours and contender != "nnkit" else ""
+    return figure(result[metric], unit) + ratio
+
+
+def times(runs: list[Run], metric: str) -> str:
+    body = []
+    for row in rows(runs, "ops"):
+        cells = [_cell(row, contender, metric, 1) for contender in TITLES]
+        ours, floor = row.result("nnkit").get(metric), row.floor_us
+        reached = f"{floor / ours:.0%}" if floor and ours else ""
+        if any(cells):
+            body.append([*row.label, figure(floor), reached, *cells, _run_number(row, runs)])
+    return _markdown(["µs", "shape", "pass", "floor", "floor ÷ nnkit", *TITLES.values(), "run"], body)
+
+
+def memory(runs: list[Run]) -> str:
+    body = []
+    for row in rows(runs, "ops"):
+        # A stack's peak is that of all its blocks, so it has no counterpart in a lone block's.
+        blocks = row.workload["blocks"]
+        cells = [_cell(row, name, "peak_bytes", 2**20) if name in row.workload["results"] else "" for name in TITLES]
+        if any(cells) and not row.workload["decoding"]:
+            name = row.workload["name"] + (f", {blocks} blocks" if blocks > 1 else "")
+            body.append([name, *row.label[1:], *cells, _run_number(row, runs)])
+    return _markdown(["MiB", "shape", "pass", *TITLES.values(), "run"], body)
+
+
+def model(runs: list[Run]) -> str:
+    body = []
+    for row in rows(runs, "model"):
+        result, plain = row.result("nnkit"), row.baseline.get("nnkit", {})
+        cells = []
+        for metric in ("elapsed_us", "kernel_us"):
+            both = metric in result and metric in plain
+            cost = f" ({result[metric] / plain[metric] - 1:+.1%})" if both else ""
+            cells.append(_cell(row, "nnkit", metric, 1000) + cost)
+        cells += [figure(result.get(metric), 2**20) for metric in ("peak_bytes", "held_bytes")]
+        body.append([*row.label[:2], *cells, _run_number(row, runs)])
+    header = ["network", "shape", "elapsed, ms", "kernels, ms", "peak, MiB", "held after forward, MiB", "run"]
+    return _markdown(header, body)
+
+
+def setups(runs: list[Run]) -> str:
+    body = []
+    for number, run in enumerate(runs, 1):
+        versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items() if version)
+        command = "`" + run["command"].replace("|", r"\|") + "`"
+        body.append([str(number), run["card"], figure(run["copy_bytes_per_s"], 1e9), versions, command, run["date"]])
+    return _markdown(["run", "card", "copy, GB/s", "versions", "command", "date"], body)
+
+
+def summary(run: Run) -> str:
+    """For a terminal: a line per workload, then each distinct error."""
+    lines = [f"{run['card']}, copy {figure(run['copy_bytes_per_s'], 1e9)} GB/s. Times are kernel/elapsed µs."]
+    errors: dict[str, list[str]] = {}
+    for row in rows([run], run["suite"]):
+        label = " ".join(row.label)
+        cells = [f"floor {figure(row.floor_us)}"] if row.floor_us else []
+        for contender, result in row.workload["results"].items():
+            spent = "/".join(figure(result.get(metric)) or "-" for metric in ("kernel_us", "elapsed_us"))
+            cells.append(f"{contender} {spent}")
+            if "error" in result:
+                errors.setdefault(f"{contender}: {result['error']}", []).append(label)
+            elif run["suite"] == "model" and "peak_bytes" in result:
+                cells += [f"{kind} {figure(result[f'{kind}_bytes'], 2**20)} MiB" for kind in ("peak", "held")]
+        lines.append(f"{label}: {'  '.join(cells)}")
+    lines += [f"FAILED {error} ({len(labels)}, first {labels[0]})" for error, labels in errors.items()]
+    return "\n".join(lines)

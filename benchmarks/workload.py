@@ -1,0 +1,69 @@
+"""What is measured: a workload names a problem, and a step is one contender's way to run it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tests.harness import tensors_in, upstream
+
+FORWARD, TRAINING, GRAPH = "forward", "forward+backward", "graph"
+
+
+class Step:
+    """A call with its inputs in place. Given `leaves`, it runs backward too, on random gradients made here."""
+
+    def __init__(self, forward: Callable[[], Any], leaves: Sequence[Tensor] = ()) -> None:
+        self._forward, self._leaves = forward, [leaf.requires_grad_() for leaf in leaves]
+        self._incoming = upstream(self.forward()) if leaves else []
+
+    def forward(self) -> list[Tensor]:
+        with torch.set_grad_enabled(bool(self._leaves)):
+            outputs = tensors_in(self._forward())
+        return [output for output in outputs if output.requires_grad or not self._leaves]
+
+    def __call__(self) -> Sequence[Tensor]:
+        outputs = self.forward()
+        if not self._leaves:
+            return outputs
+        return torch.autograd.grad(outputs, self._leaves, self._incoming, allow_unused=True)
+
+
+@dataclass(frozen=True)
+class Workload:
+    # An op of the case table, unless `build` is given.
+    name: str
+    mode: str
+    tokens: int
+    sizes: dict[str, Any]
+    dtype: torch.dtype = torch.bfloat16
+    floor_bytes: int | None = None
+    # Roughly the device memory that it needs. This only limits how many workloads compile at once.
+    footprint: int = 0
+    # So few tokens that the launches matter more than the bytes.
+    decoding: bool = False
+    # Times are divided by this.
+    blocks: int = 1
+    # Makes nnkit's step, for a workload that no other contender runs.
+    build: Callable[["Workload", torch.device], Step] | None = None
+    # The key of the workload whose times this one is compared with.
+    baseline: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> str:
+        return "x".join(str(size) for size in (self.tokens, *self.sizes.values()))
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}/{self.shape}/{self.dtype_name}/{self.mode}"
+
+    def record(self) -> dict[str, Any]:
+        names = ("name", "mode", "shape", "tokens", "floor_bytes", "decoding", "blocks", "baseline", "details")
+        return {name: getattr(self, name) for name in names} | {"sizes": self.sizes, "dtype": self.dtype_name}
