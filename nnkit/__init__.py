@@ -3,10 +3,12 @@
 from nnkit import functional, ops
 from nnkit.backend import backend_for, get_backend, set_backend, use_backend
 from nnkit.modules.activation import SwiGLU
+from nnkit.modules.amax_gain import amax_gain
 from nnkit.modules.engram import Engram
 from nnkit.modules.engram_cache import EngramCache
 from nnkit.modules.engram_gate import EngramGate
 from nnkit.modules.mhc import MHCBlock, MHCExpand, MHCHead
+from nnkit.modules.mhc_stack import MHCStack
 from nnkit.modules.moe import Experts, MoE
 from nnkit.modules.ngram_hash import NgramHash
 from nnkit.modules.router import Router, Routing
@@ -21,6 +23,7 @@ __all__ = [
     "MHCBlock",
     "MHCExpand",
     "MHCHead",
+    "MHCStack",
     "MoE",
     "NgramHash",
     "Router",
@@ -28,6 +31,7 @@ __all__ = [
     "SinkhornOptimizer",
     "SwiGLU",
     "TopKSampler",
+    "amax_gain",
     "backend_for",
     "functional",
     "get_backend",

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,8 @@ import nnkit
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -19,7 +19,7 @@ def run_python(code, **environment):
 
 
 def is_fused(device):
-    return "_Expand" in ops.mhc_expand(torch.ones(2, device=device, requires_grad=True)).grad_fn.name()
+    return "_Expand" in repr(ops.mhc_expand(torch.ones(2, device=device, requires_grad=True)).grad_fn)
 
 
 def test_auto_is_eager_on_a_cpu_and_fused_on_a_gpu(device):

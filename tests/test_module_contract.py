@@ -25,6 +25,10 @@ def block(**placement):
 MODULES = {
     "MHCExpand": (lambda **_: nnkit.MHCExpand(), lambda: [torch.randn(3, 8)]),
     "MHCBlock": (block, lambda: [streams()]),
+    "MHCStack": (
+        lambda **placement: nnkit.MHCStack([block(**placement) for _ in range(3)], recompute=2),
+        lambda: [streams()],
+    ),
     "MHCHead": (lambda **placement: nnkit.MHCHead(8, **placement), lambda: [streams()]),
     "EngramGate": (lambda **placement: nnkit.EngramGate(8, **placement), lambda: [streams(), torch.randn(2, 3, 40)]),
     "NgramHash": (lambda **placement: nnkit.NgramHash(16, 31, **placement), lambda: [torch.randint(16, (2, 3))]),

@@ -15,6 +15,7 @@ from nnkit.functional.mhc import (
 )
 from nnkit.functional.routing import moe_topk_gate, normalize_weight, topk_gate
 from nnkit.functional.sinkhorn import sinkhorn_finalize, sinkhorn_momentum_update, sinkhorn_step, sinkhorn_update
+from nnkit.functional.stack import mhc_multilayer_recompute, mhc_stack
 
 __all__ = [
     "engram_gate",
@@ -23,9 +24,11 @@ __all__ = [
     "mhc_coefficients",
     "mhc_expand",
     "mhc_head",
+    "mhc_multilayer_recompute",
     "mhc_post",
     "mhc_pre_apply_mix",
     "mhc_sinkhorn",
+    "mhc_stack",
     "moe_experts",
     "moe_topk_gate",
     "normalize_weight",

@@ -26,8 +26,8 @@ def tensor(
     """
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-    if value.layout != torch.strided:
-        raise TypeError(f"{name}: expected a dense tensor, got {value.layout}")
+    if value.is_sparse or value.is_nested:
+        raise TypeError(f"{name}: expected a dense tensor, got a {'sparse' if value.is_sparse else 'nested'} one")
     if value.dtype not in dtypes:
         raise TypeError(f"{name}: expected dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
     if device is not None and value.device != device:
@@ -76,6 +76,15 @@ def number(
     if not ((value > low if open_low else value >= low) and (value < high if open_high else value <= high)):
         interval = f"{'(' if open_low else '['}{low:g}, {high:g}{')' if open_high else ']'}"
         raise ValueError(f"{name}: expected a number in {interval}, got {value}")
+
+
+def sequence(name: str, items: Sequence[object], lengths: Sequence[int] | None = None) -> None:
+    """Check a list or tuple with one of `lengths`, by default any but 0."""
+    if not isinstance(items, (list, tuple)):
+        raise TypeError(f"{name}: expected a list, got {type(items).__name__}")
+    if len(items) == 0 if lengths is None else len(items) not in lengths:
+        expected = "at least 1" if lengths is None else " or ".join(map(str, lengths))
+        raise ValueError(f"{name}: expected a length of {expected}, got {len(items)}")
 
 
 def flag(name: str, value: bool) -> None:

@@ -167,13 +167,21 @@ def check_mhc_block(
         raise TypeError(f"sublayer: expected a module or function, got {type(sublayer).__name__}")
 
 
-def around_sublayer(sublayer: Callable[[Tensor], Any], mixed: Tensor, update: Callable[[Tensor], Tensor]) -> Any:
-    """Run `sublayer` on `mixed`, and replace its first output by `update` of it."""
+def mixed_and_coefficients(
+    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, iters: int, eps: float, norm_eps: float, carried: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """x mixed by `carried`, or else by its own pre; then its pre, post and comb."""
+    pre, post, comb = mhc_coefficients(x, fn, scale, base, iters, eps, norm_eps)
+    return mhc_pre_apply_mix(x, pre if carried is None else carried), pre, post, comb
+
+
+def run_sublayer(sublayer: Callable[[Tensor], Any], mixed: Tensor) -> tuple[Tensor, tuple[Any, ...] | None]:
+    """The sublayer's first output, checked, and its others. Those are None unless it returned a tuple or list."""
     result = sublayer(mixed)
     has_extras = isinstance(result, (tuple, list)) and len(result) > 0
     y = result[0] if has_extras else result
     check.tensor("the sublayer's output", y, mixed.shape, device=mixed.device)
-    return (update(y), *result[1:]) if has_extras else update(y)
+    return y, tuple(result[1:]) if has_extras else None
 
 
 def mhc_block(
@@ -193,6 +201,7 @@ def mhc_block(
     check_mhc_block(x, fn, scale, base, sublayer, sinkhorn_iters, eps, norm_eps)
     # One upcast for all three uses, so that backward sums their gradients before it rounds.
     wide = x.to(compute_dtype(x, fn, scale, base))
-    pre, post, comb = mhc_coefficients(wide, fn, scale, base, sinkhorn_iters, eps, norm_eps)
-    mixed = mhc_pre_apply_mix(wide, pre).to(x.dtype)
-    return around_sublayer(sublayer, mixed, lambda y: mhc_post(y, wide, post, comb).to(x.dtype))
+    mixed, _, post, comb = mixed_and_coefficients(wide, fn, scale, base, sinkhorn_iters, eps, norm_eps, None)
+    y, extras = run_sublayer(sublayer, mixed.to(x.dtype))
+    x = mhc_post(y, wide, post, comb).to(x.dtype)
+    return x if extras is None else (x, *extras)

@@ -116,19 +116,25 @@ class MHCBlock(_Mixer):
             comb = 4 * torch.eye(self.streams, device=pre.device, dtype=pre.dtype)
             self.base.copy_(torch.cat([pre, torch.zeros_like(pre), comb.flatten()]))
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Extra arguments reach the sublayer. If it returns (y, *extras), this returns (x', *extras)."""
+    def forward(self, x: Tensor, *args: Any, carried_mix: Tensor | None = None, **kwargs: Any) -> Any:
+        """Extra arguments reach the sublayer. If it returns (y, *extras), this returns (x', *extras).
+
+        `carried_mix` [..., streams] makes this a single-pass step: it mixes the sublayer's input in place
+        of the block's own pre, and the result is (x', pre, *extras).
+        """
         self._check_streams(x)
-        return ops.mhc_block(
-            x,
-            self.fn,
-            self.scale,
-            self.base,
-            lambda mixed: self.sublayer(mixed, *args, **kwargs),
-            self.sinkhorn_iters,
-            self.eps,
-            self.norm_eps,
+        settings = (self.sinkhorn_iters, self.eps, self.norm_eps)
+
+        def sublayer(mixed: Tensor) -> Any:
+            return self.sublayer(mixed, *args, **kwargs)
+
+        if carried_mix is None:
+            return ops.mhc_block(x, self.fn, self.scale, self.base, sublayer, *settings)
+        check.tensor("carried_mix", carried_mix, x.shape[:-1], device=x.device)
+        x, pre, (extras,) = ops.mhc_stack(
+            x, [self.fn], [self.scale], [self.base], [sublayer], *settings, pre=carried_mix
         )
+        return x, pre, *extras
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, sinkhorn_iters={self.sinkhorn_iters}, init={self.init!r}"

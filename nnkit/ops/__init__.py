@@ -3,9 +3,10 @@
 # These have no kernels, so their definitions run under every backend setting.
 from nnkit.functional import engram_hash, moe_experts, moe_topk_gate, normalize_weight, silu_and_mul, topk_gate
 from nnkit.ops.gate import engram_gate
-from nnkit.ops.mhc.block import mhc_block
+from nnkit.ops.mhc.block import mhc_block, mhc_stack
 from nnkit.ops.mhc.coefficients import mhc_coefficients, mhc_head, mhc_sinkhorn
 from nnkit.ops.mhc.mixing import mhc_expand, mhc_post, mhc_pre_apply_mix
+from nnkit.ops.mhc.recompute import mhc_multilayer_recompute
 from nnkit.ops.sinkhorn import sinkhorn_finalize, sinkhorn_momentum_update, sinkhorn_step, sinkhorn_update
 
 __all__ = [
@@ -15,9 +16,11 @@ __all__ = [
     "mhc_coefficients",
     "mhc_expand",
     "mhc_head",
+    "mhc_multilayer_recompute",
     "mhc_post",
     "mhc_pre_apply_mix",
     "mhc_sinkhorn",
+    "mhc_stack",
     "moe_experts",
     "moe_topk_gate",
     "normalize_weight",

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+
 import triton
 import triton.language as tl
 
@@ -61,8 +62,15 @@ def share_rows(rows: int, tile: Tile, device: torch.device, siblings: int = 1) -
     `siblings` programs work on every tile, each on its own part of it.
     """
     tiles = cdiv(rows, tile.rows)
-    programs = max(min(hardware(device).multiprocessors * tile.occupancy // siblings, tiles), 1)
+    programs = max(min(_filling(hardware(device).multiprocessors * tile.occupancy, siblings), tiles), 1)
     return programs, loop_count(cdiv(tiles, programs))
+
+
+@functools.cache
+def _filling(slots: int, siblings: int) -> int:
+    """Groups of `siblings` programs for the fewest waves that leave under 5% of the slots idle."""
+    waves = next((waves for waves in range(1, 4) if waves * slots % siblings < 0.05 * waves * slots), 4)
+    return waves * slots // siblings
 
 
 def loop_count(count: int) -> Any:

@@ -1,11 +1,11 @@
 """Adds up per-program partial sums in a fixed order, which atomics would not."""
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import load, store
-from nnkit.kernels.triton.launch import cdiv, loop_count, power_of_two
+from nnkit.kernels.triton.launch import Tile, cdiv, loop_count, power_of_two
 
 
 @triton.jit
@@ -25,9 +25,9 @@ def launch_over_sums(kernel: triton.JITFunction, partials: Tensor, *arguments: o
     """Launch a kernel that starts with `own_sums` of partials [count, ...]."""
     width = partials.shape[1:].numel()
     columns = min(max(power_of_two(width) // 256, 16), 512)
-    kernel[(cdiv(width, columns),)](
-        partials, loop_count(partials.shape[0]), *arguments, WIDTH=width, ROWS=2048 // columns, COLUMNS=columns
-    )
+    # Narrow partials come in long stacks and occupy few programs, so those take more rows at a time.
+    tile = Tile(512, columns, 8) if columns == 16 else Tile(2048 // columns, columns)
+    kernel[(cdiv(width, columns),)](partials, loop_count(partials.shape[0]), *arguments, WIDTH=width, **tile.options())
 
 
 @triton.jit(do_not_specialize=["count"])

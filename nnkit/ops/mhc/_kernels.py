@@ -121,3 +121,64 @@ def project_backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and fn. That of x includes what comes through pre and through comb, where given."""
     return like(x), like(fn)
+
+
+@kernel("mhc.enter")
+def enter_forward(
+    x: Tensor, carried: Tensor | None, fn: Tensor, scale: Tensor, base: Tensor, iters: int, eps: float, norm_eps: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """x mixed by `carried`, or else by its own pre; then the outputs of `coefficients_forward`."""
+    return _one_stream(x), _stats(x, fn), _per_stream(x), _per_stream(x), _per_pair(x)
+
+
+@kernel("mhc.enter")
+def border_forward(
+    x: Tensor,
+    y: Tensor,
+    post: Tensor,
+    comb: Tensor,
+    carried: Tensor | None,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    iters: int,
+    eps: float,
+    norm_eps: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The updated streams, then the outputs of `enter_forward` for them."""
+    return like(x), _one_stream(x), _stats(x, fn), _per_stream(x), _per_stream(x), _per_pair(x)
+
+
+@kernel("mhc.project_backward")
+def border_backward(
+    x: Tensor,
+    grad_projection: Tensor,
+    fn: Tensor,
+    x_factor: Tensor,
+    pre: Tensor,
+    grad_mixed: Tensor,
+    comb: Tensor,
+    grad_out: Tensor,
+    y: Tensor,
+    before: Tensor,
+    last_post: Tensor,
+    last_comb: Tensor,
+    carried: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The outputs of `project_backward`, then the gradients of y, last_post, last_comb and, if `carried`, pre."""
+    return (
+        like(x),
+        like(fn),
+        like(y),
+        _per_stream(x),
+        _per_pair(x),
+        floats(x, *x.shape[:-2], x.shape[-2] if carried else 0),
+    )
+
+
+@kernel("mhc.multilayer_recompute")
+def multilayer_recompute(
+    x: Tensor, pres: list[Tensor], ys: list[Tensor], posts: list[Tensor], combs: list[Tensor]
+) -> list[Tensor]:
+    """A layer input for each pre, then the streams after each update."""
+    return [_one_stream(x) for _ in pres] + [like(x) for _ in posts]

@@ -1,84 +1,179 @@
-"""One mHC block as two Functions, one on each side of the sublayer.
+"""mHC blocks as a chain of Functions, one between each two sublayers.
 
 The streams feed the projection, the mix and the update, and autograd would write and sum three
-gradients for them. Instead `_Leave` passes its incoming gradient back untouched, along a wire, and
-`_Enter` writes the whole sum in one kernel.
+gradients for them. Instead the Function that updates the streams sends its own output's gradient back
+along a private edge, the wire. The Function that the streams entered by writes the whole sum in one kernel.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from nnkit.functional import mhc as eager
+from nnkit.functional import stack as eager_stack
 from nnkit.ops._kernel import selector
 from nnkit.ops._limits import stream_limit
 from nnkit.ops.mhc import _kernels as kernels
+from nnkit.ops.mhc.history import History, Replay, eager_stack_with_history
 
-_select = selector(
-    "mhc_block",
-    kernels.coefficients_forward,
-    kernels.coefficients_backward,
-    kernels.project_backward,
-    kernels.mix_forward,
-    kernels.post_forward,
-)
+_BLOCK_KERNELS = (kernels.enter_forward, kernels.coefficients_backward, kernels.project_backward, kernels.post_forward)
+_select_block = selector("mhc_block", *_BLOCK_KERNELS, kernels.mix_forward)
+_select_stack = selector("mhc_stack", *_BLOCK_KERNELS, kernels.mix_forward, kernels.multilayer_recompute)
 
 
-def wire(x: Tensor) -> Tensor:
-    """A stand-in with the shape of x and no data. Its "gradient" carries a tensor back to the Function that made it."""
-    return x.new_empty_strided(x.shape, (0,) * x.ndim)
+class _Settings(NamedTuple):
+    backend: str
+    iters: int
+    eps: float
+    norm_eps: float
+
+
+def _coefficient_grads(
+    ctx: Any, saved: Sequence[Tensor], grad_pre: Tensor, grad_post: Tensor, grad_comb: Tensor, width: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    stats, scale, base = saved
+    backend, iters, eps, _ = ctx.settings
+    return kernels.coefficients_backward(backend, stats, scale, base, grad_pre, grad_post, grad_comb, width, iters, eps)
 
 
 class _Enter(torch.autograd.Function):
+    """Streams -> the wire, the first sublayer's input, post, comb and, in a single pass, pre."""
+
     @staticmethod
     def forward(
-        ctx: Any,
-        backend: str,
-        x: Tensor,
-        fn: Tensor,
-        scale: Tensor,
-        base: Tensor,
-        iters: int,
-        eps: float,
-        norm_eps: float,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        stats, pre, post, comb = kernels.coefficients_forward(backend, x, fn, scale, base, iters, eps, norm_eps)
-        ctx.backend, ctx.iters, ctx.eps = backend, iters, eps
-        ctx.save_for_backward(x, fn, scale, base, stats, pre, comb)
-        return kernels.mix_forward(backend, x, pre), post, comb, wire(x)
+        ctx: Any, settings: _Settings, x: Tensor, carried: Tensor | None, fn: Tensor, scale: Tensor, base: Tensor
+    ) -> tuple[Tensor, ...]:
+        mixed, stats, pre, post, comb = kernels.enter_forward(
+            settings.backend, x, carried, fn, scale, base, *settings[1:]
+        )
+        ctx.settings = settings
+        ctx.save_for_backward(x, fn, pre if carried is None else carried, comb, stats, scale, base)
+        wire = x.new_empty_strided(x.shape, (0,) * x.ndim)
+        return (wire, mixed, post, comb) if carried is None else (wire, mixed, post, comb, pre)
 
     @staticmethod
     @once_differentiable
     def backward(
-        ctx: Any, grad_mixed: Tensor, grad_post: Tensor, grad_comb: Tensor, grad_out: Tensor
+        ctx: Any, grad_out: Tensor, grad_mixed: Tensor, grad_post: Tensor, grad_comb: Tensor, *grad_carried_on: Tensor
     ) -> tuple[Tensor | None, ...]:
-        x, fn, scale, base, stats, pre, comb = ctx.saved_tensors
-        grad_pre = kernels.mix_coefficient_grad(ctx.backend, grad_mixed, x)
-        grad_projection, x_factor, grad_scale, grad_base = kernels.coefficients_backward(
-            ctx.backend, stats, scale, base, grad_pre, grad_post, grad_comb, x.shape[-1], ctx.iters, ctx.eps
+        x, fn, applied, comb, *small = ctx.saved_tensors
+        backend = ctx.settings.backend
+        grad_applied = kernels.mix_coefficient_grad(backend, grad_mixed, x)
+        grad_pre, grad_carried = (grad_carried_on[0], grad_applied) if grad_carried_on else (grad_applied, None)
+        grad_projection, x_factor, *grad_small = _coefficient_grads(
+            ctx, small, grad_pre, grad_post, grad_comb, x.shape[-1]
         )
         grad_x, grad_fn = kernels.project_backward(
-            ctx.backend, x, grad_projection, fn, x_factor, pre, grad_mixed, comb, grad_out
+            backend, x, grad_projection, fn, x_factor, applied, grad_mixed, comb, grad_out
         )
-        return None, grad_x, grad_fn, grad_scale, grad_base, None, None, None
+        return None, grad_x, grad_carried, grad_fn, *grad_small
+
+
+class _Border(torch.autograd.Function):
+    """One block's update, then the next block's entry. The new streams are their own wire."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        settings: _Settings,
+        replay: Replay,
+        keeps_x: bool,
+        wire: Tensor,
+        before: Tensor,
+        y: Tensor,
+        last_post: Tensor,
+        last_comb: Tensor,
+        carried: Tensor | None,
+        fn: Tensor,
+        scale: Tensor,
+        base: Tensor,
+        *history: Tensor,
+    ) -> tuple[Tensor, ...]:
+        x, mixed, stats, pre, post, comb = kernels.border_forward(
+            settings.backend, before, y, last_post, last_comb, carried, fn, scale, base, *settings[1:]
+        )
+        ctx.settings, ctx.replay, ctx.keeps_x = settings, replay, keeps_x
+        own = (fn, pre if carried is None else carried, comb, stats, scale, base)
+        ctx.save_for_backward(*own, *history, y, last_post, last_comb, *((x,) if keeps_x else ()))
+        return (x, mixed, post, comb) if carried is None else (x, mixed, post, comb, pre)
+
+    @staticmethod
+    @once_differentiable
+    def backward(
+        ctx: Any, grad_out: Tensor, grad_mixed: Tensor, grad_post: Tensor, grad_comb: Tensor, *grad_carried_on: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        fn, applied, comb, stats, scale, base, *history = ctx.saved_tensors
+        backend, single_pass = ctx.settings.backend, len(grad_carried_on) > 0
+        x = history.pop() if ctx.keeps_x else ctx.replay.streams(history)
+        *history, y, last_post, last_comb = history
+        before = ctx.replay.streams(history)
+        grad_pre = grad_carried_on[0] if single_pass else kernels.mix_coefficient_grad(backend, grad_mixed, x)
+        grad_projection, x_factor, *grad_small = _coefficient_grads(
+            ctx, (stats, scale, base), grad_pre, grad_post, grad_comb, x.shape[-1]
+        )
+        grad_x, grad_fn, *grad_update, grad_carried = kernels.border_backward(
+            *(backend, x, grad_projection, fn, x_factor, applied, grad_mixed, comb, grad_out),
+            *(y, before, last_post, last_comb, single_pass),
+        )
+        grads = (grad_x, None, *grad_update, grad_carried if single_pass else None, grad_fn, *grad_small)
+        return None, None, None, *grads, *(None,) * len(history)
 
 
 class _Leave(torch.autograd.Function):
+    """The last block's update."""
+
     @staticmethod
-    def forward(ctx: Any, backend: str, y: Tensor, x: Tensor, post: Tensor, comb: Tensor, grad_wire: Tensor) -> Tensor:
-        ctx.backend = backend
-        ctx.save_for_backward(y, x, post)
-        return kernels.post_forward(backend, y, x, post, comb)
+    def forward(
+        ctx: Any,
+        backend: str,
+        replay: Replay,
+        wire: Tensor,
+        before: Tensor,
+        y: Tensor,
+        post: Tensor,
+        comb: Tensor,
+        *history: Tensor,
+    ) -> Tensor:
+        ctx.backend, ctx.replay = backend, replay
+        ctx.save_for_backward(y, post, *history)
+        return kernels.post_forward(backend, y, before, post, comb)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        y, post, *history = ctx.saved_tensors
         grad = grad.contiguous()
-        grad_y, grad_post, grad_comb = kernels.post_branch_grads(ctx.backend, grad, *ctx.saved_tensors)
-        return None, grad_y, None, grad_post, grad_comb, grad
+        grads = kernels.post_branch_grads(ctx.backend, grad, y, ctx.replay.streams(history), post)
+        return None, None, grad, None, *grads, *(None,) * len(history)
+
+
+def _run(
+    settings: _Settings,
+    x: Tensor,
+    blocks: Sequence[tuple[Tensor, Tensor, Tensor, Callable[[Tensor], Any]]],
+    carried: Tensor | None,
+    recompute: int | None,
+) -> tuple[Tensor, Tensor | None, list[tuple[Any, ...] | None]]:
+    x, extras = x.contiguous(), []
+    history = History(settings.backend, x, recompute)
+    update: tuple[Tensor, ...] = ()
+    for fn, scale, base, sublayer in blocks:
+        entry = (carried, fn.float(), scale.float(), base.float())
+        if update:
+            wire, mixed, post, comb, *pre = _Border.apply(
+                settings, history.replay, history.keeps_next, *update, *entry, *history.tensors
+            )
+            x = wire
+            history.advance(x, *update[2:])
+        else:
+            wire, mixed, post, comb, *pre = _Enter.apply(settings, x, *entry)
+        y, extra = eager.run_sublayer(sublayer, mixed)
+        update, carried = (wire, x.detach(), y, post, comb), pre[0] if pre else None
+        extras.append(extra)
+    return _Leave.apply(settings.backend, history.replay, *update, *history.tensors), carried, extras
 
 
 def mhc_block(
@@ -93,11 +188,38 @@ def mhc_block(
 ) -> Any:
     """`nnkit.functional.mhc_block`, three passes over the streams in each direction."""
     eager.check_mhc_block(x, fn, scale, base, sublayer, sinkhorn_iters, eps, norm_eps)
-    backend = _select(x, fn, scale, base, limit=stream_limit(x.shape[-2], x.shape[-1], sinkhorn_iters))
+    backend = _select_block(x, fn, scale, base, limit=stream_limit(x.shape[-2], x.shape[-1], sinkhorn_iters))
     if backend == "eager":
         return eager.mhc_block(x, fn, scale, base, sublayer, sinkhorn_iters, eps, norm_eps)
-    x = x.contiguous()
-    mixed, post, comb, grad_wire = _Enter.apply(
-        backend, x, fn.float(), scale.float(), base.float(), sinkhorn_iters, float(eps), float(norm_eps)
-    )
-    return eager.around_sublayer(sublayer, mixed, lambda y: _Leave.apply(backend, y, x.detach(), post, comb, grad_wire))
+    settings = _Settings(backend, sinkhorn_iters, float(eps), float(norm_eps))
+    x, _, (extra,) = _run(settings, x, [(fn, scale, base, sublayer)], None, None)
+    return x if extra is None else (x, *extra)
+
+
+def mhc_stack(
+    x: Tensor,
+    fns: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    bases: Sequence[Tensor],
+    sublayers: Sequence[Callable[[Tensor], Any]],
+    sinkhorn_iters: int = 20,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    *,
+    pre: Tensor | None = None,
+    recompute: int | None = None,
+) -> tuple[Tensor, Tensor | None, list[tuple[Any, ...]]]:
+    """`nnkit.functional.mhc_stack`, with each update fused into the next block in both directions."""
+    lists, numbers = (fns, scales, bases, sublayers), (sinkhorn_iters, eps, norm_eps)
+    eager_stack.check_mhc_stack(x, *lists, *numbers, pre, recompute)
+    tensors = (x, *fns, *scales, *bases, *(() if pre is None else (pre,)))
+    backend = _select_stack(*tensors, limit=stream_limit(x.shape[-2], x.shape[-1], sinkhorn_iters))
+    # Without gradients, a history would only hold on to memory.
+    recompute = recompute if torch.is_grad_enabled() else None
+    if backend == "eager" and recompute is None:
+        return eager_stack.mhc_stack(x, *lists, *numbers, pre=pre)
+    blocks = list(zip(*lists, strict=True))
+    if backend == "eager":
+        return eager_stack_with_history(x, blocks, numbers, pre, recompute)
+    x, pre, extras = _run(_Settings(backend, sinkhorn_iters, float(eps), float(norm_eps)), x, blocks, pre, recompute)
+    return x, pre, [extra or () for extra in extras]

@@ -5,10 +5,10 @@ tokens. A row wider than a tile takes two launches: REDUCE writes partial sums a
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import load, sigmoid, store, tile_rows
 from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two, row_tile, share_rows
 
@@ -99,7 +99,8 @@ def phases(x: Tensor, tile: Tile, terms: int) -> tuple[tuple[int, ...], Tensor |
 
 def _tile(x: Tensor) -> Tile:
     columns = min(max(power_of_two(x.shape[-1]), 2048), 8192)
-    return row_tile(x.shape[-1], columns, columns, columns // 512, 1, 16)
+    # A few tokens a program: short programs even out across the GPU, and the weights are cheap to reload.
+    return row_tile(x.shape[-1], columns, columns, columns // 1024, occupancy=64)
 
 
 def gate_forward(

@@ -5,10 +5,10 @@ gradient spans the streams, so each stream's program writes one slice of it. The
 the incoming gradient is in L2 then, because their programs are reading it too.
 """
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import load, store, tile_rows
 from nnkit.kernels.triton.engram.gate import REDUCE, phases, row_totals
 from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two, row_tile, share_rows

@@ -3,25 +3,26 @@
 `stats` [T, mixes + 1] keeps what backward needs: the normalised projection, then rstd.
 """
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import load, sigmoid, tile_rows
-from nnkit.kernels.triton.launch import cdiv
+from nnkit.kernels.triton.launch import cdiv, power_of_two
 from nnkit.kernels.triton.mhc.project import project
 from nnkit.kernels.triton.mhc.sinkhorn import balance, matrix_cells, matrix_tile
+from nnkit.kernels.triton.mhc.streams import sum_splits
 
 
 @triton.jit
-def _total(partials: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr, MIXES: tl.constexpr) -> tl.tensor:
-    total = load(partials, mask)
-    for split in tl.static_range(1, SPLITS):
-        total += load(partials + split * (MIXES + 1), mask)
-    return total
+def _pick(values: tl.tensor, index: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """values[:, index] for an index [1, k]."""
+    return tl.gather(values, tl.broadcast_to(tl.where(wanted, index, 0), (values.shape[0], index.shape[1])), 1)
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["base_ptr", "comb_ptr"])
+@triton.jit(
+    do_not_specialize=["tokens"], do_not_specialize_on_alignment=["base_ptr", "pre_ptr", "post_ptr", "comb_ptr"]
+)
 def _coefficients(
     partials_ptr: tl.tensor,
     scale_ptr: tl.tensor,
@@ -38,42 +39,28 @@ def _coefficients(
     WIDTH: tl.constexpr,
     MIXES: tl.constexpr,
     SPLITS: tl.constexpr,
+    SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    token = tile_rows(tl.program_id(0), ROWS)
+    token, slot = tile_rows(tl.program_id(0), ROWS), tl.arange(0, SLOTS)[None, :]
     live = token < tokens
-    partials, stats = partials_ptr + token * (SPLITS * (MIXES + 1)), stats_ptr + token * (MIXES + 1)
-    stream = tl.arange(0, COLUMNS)[None, :]
-    mask = live & (stream < STREAMS)
-    cell, real = matrix_cells(STREAMS, COLUMNS)
-    cell_mask = live & real
-
-    # Every load comes before the first store, so that their latencies overlap.
-    squares = _total(partials + MIXES, live, SPLITS, MIXES)
-    pre_mix = _total(partials + stream, mask, SPLITS, MIXES)
-    if post_ptr is not None:
-        post_mix = _total(partials + STREAMS + stream, mask, SPLITS, MIXES)
-        comb_mix = _total(partials + 2 * STREAMS + cell, cell_mask, SPLITS, MIXES)
+    part = tl.where(slot < STREAMS, 0, tl.where(slot < 2 * STREAMS, 1, 2))
+    scale, base = load(scale_ptr + part, slot < MIXES), load(base_ptr + slot, slot < MIXES)
+    sums = sum_splits(partials_ptr, token, slot, live & (slot <= MIXES), SPLITS, MIXES + 1)
+    squares = tl.sum(tl.where(slot == MIXES, sums, 0.0), 1, keep_dims=True)
     rstd = tl.div_rn(1.0, tl.sqrt_rn(squares / (STREAMS * WIDTH) + norm_eps))
+    mix = sums * rstd
+    logits = scale * mix + base
+    gates = sigmoid(logits)
 
+    tl.store(stats_ptr + token * (MIXES + 1) + slot, tl.where(slot == MIXES, rstd, mix), live & (slot <= MIXES))
+    tl.store(pre_ptr + token * STREAMS + slot, gates + eps, live & (part == 0))
     if post_ptr is not None:
-        post_mix *= rstd
-        comb_mix *= rstd
-        post_logit = tl.load(scale_ptr + 1) * post_mix + load(base_ptr + STREAMS + stream, stream < STREAMS)
-        comb_logit = tl.load(scale_ptr + 2) * comb_mix + load(base_ptr + 2 * STREAMS + cell, real)
-    pre_mix *= rstd
-    pre_logit = tl.load(scale_ptr) * pre_mix + load(base_ptr + stream, stream < STREAMS)
-
-    tl.store(stats + MIXES, rstd, live)
-    tl.store(stats + stream, pre_mix, mask)
-    tl.store(pre_ptr + token * STREAMS + stream, sigmoid(pre_logit) + eps, mask)
-    if post_ptr is not None:
-        tl.store(stats + STREAMS + stream, post_mix, mask)
-        tl.store(stats + 2 * STREAMS + cell, comb_mix, cell_mask)
-        tl.store(post_ptr + token * STREAMS + stream, 2 * sigmoid(post_logit), mask)
-        comb = balance(comb_logit, real, eps, ITERS, COLUMNS)
-        tl.store(comb_ptr + token * (STREAMS * STREAMS) + cell, comb, cell_mask)
+        tl.store(post_ptr + token * STREAMS + slot - STREAMS, 2 * gates, live & (part == 1))
+        cell, real = matrix_cells(STREAMS, COLUMNS)
+        comb = balance(_pick(logits, 2 * STREAMS + cell, real), real, eps, ITERS, COLUMNS)
+        tl.store(comb_ptr + token * (STREAMS * STREAMS) + cell, comb, live & real)
 
 
 def finish_coefficients(
@@ -93,7 +80,7 @@ def finish_coefficients(
     tile = matrix_tile(streams)
     _coefficients[(cdiv(tokens, tile.rows),)](
         *(partials, scale, base, stats, pre, post, comb, tokens, eps, norm_eps),
-        *(iters, streams, width, base.shape[0], splits),
+        *(iters, streams, width, base.shape[0], splits, power_of_two(base.shape[0] + 1)),
         **tile.options(),
     )
 

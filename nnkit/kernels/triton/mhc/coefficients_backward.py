@@ -3,10 +3,10 @@
 With p = fn·flatten(x), the gradient of x is grad_projection·fn + x_factor·x. The second term comes through rstd.
 """
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import load, sigmoid, tile_rows
 from nnkit.kernels.triton.launch import cdiv
 from nnkit.kernels.triton.mhc.sinkhorn import balance_backward, matrix_cells, matrix_tile

@@ -1,9 +1,9 @@
 """mhc_expand: copy x [T, d] into each stream; backward sums the streams."""
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import load, own_tile, store
 from nnkit.kernels.triton.launch import cdiv, row_tile
 

@@ -1,9 +1,9 @@
 """mhc_multilayer_recompute: a tile of the streams stays in registers through every layer."""
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import narrow_for_reuse, own_tile, store
 from nnkit.kernels.triton.launch import Tile, cdiv, row_tile
 from nnkit.kernels.triton.mhc.streams import load_coefficients, load_each, next_stream, weighted_sum

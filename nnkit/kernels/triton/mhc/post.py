@@ -1,9 +1,9 @@
 """mhc_post: x'ⱼ = postⱼ·y + Σᵢ comb[i, j]·xᵢ for y [T, d], x [T, n, d], post [T, n] and comb [T, n, n]."""
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import load, own_tile, store, tile_rows
 from nnkit.kernels.triton.launch import Tile, cdiv, row_tile
 from nnkit.kernels.triton.mhc.streams import (
@@ -89,7 +89,7 @@ def _forward_tile(width: int) -> Tile:
 
 
 def _backward_tile(width: int) -> Tile:
-    return row_tile(width, 1024, 1024)
+    return row_tile(width, 512, 512, warps=2)
 
 
 def post_forward(y: Tensor, x: Tensor, post: Tensor, comb: Tensor, out: Tensor) -> None:

@@ -1,9 +1,9 @@
 """mhc_pre_apply_mix: Σᵢ preᵢ·xᵢ for x [T, n, d] and pre [T, n]."""
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import load, own_tile, store, tile_rows
 from nnkit.kernels.triton.launch import Tile, cdiv, row_tile
 from nnkit.kernels.triton.mhc.streams import (

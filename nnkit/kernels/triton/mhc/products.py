@@ -1,10 +1,10 @@
 """The precision of the matrix products between the streams and float32 operands."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import INTERPRETED, narrow, narrow_for_reuse
 from nnkit.kernels.triton.launch import hardware, power_of_two
 
@@ -13,6 +13,11 @@ def precision(x: Tensor) -> str:
     """How products of float32 operands run for streams x: TF32 where x is 16-bit or torch allows it."""
     allowed = x.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if allowed and hardware(x.device).has_tf32 else "ieee"
+
+
+def is_tuned(x: Tensor) -> bool:
+    """Whether the large, pipelined tiles fit. Other streams and devices get small ones that fit anywhere."""
+    return x.dtype == torch.bfloat16 and x.shape[-2] <= 4 and hardware(x.device).roomy
 
 
 def padded_mixes(mixes: int) -> int:
@@ -33,13 +38,12 @@ def split_wide(wide: tl.tensor, STREAM_DTYPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def add_product(total: tl.tensor, stream: tl.tensor, terms: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
-    """total + stream @ Σ terms"""
-    for i in tl.static_range(len(terms)):
-        if stream.dtype == tl.bfloat16 and not INTERPRETED:
-            total = tl.dot(stream, terms[i], total)
-        else:
-            total = tl.dot(stream.to(tl.float32), terms[i].to(tl.float32), total, input_precision=PRECISION)
+def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """total + left @ right, of a stream as it is stored and one of `split_wide`'s terms."""
+    if left.dtype == tl.bfloat16 and not INTERPRETED:
+        total = tl.dot(left, right, total)
+    else:
+        total = tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision=PRECISION)
     return total
 
 

@@ -5,19 +5,28 @@
 A program keeps a few columns of fn and of its gradient, and walks over the tokens.
 """
 
-import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from nnkit.kernels.triton.device import load, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, hardware, share_rows
-from nnkit.kernels.triton.mhc.products import add_product, back_project, padded_mixes, precision, split_wide
-from nnkit.kernels.triton.mhc.streams import add_unmixed, load_coefficients, load_each, zeros_each
+import triton
+import triton.language as tl
+from nnkit.kernels.triton.device import load, narrow_for_reuse, store, tile_rows
+from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two, share_rows
+from nnkit.kernels.triton.mhc.products import add_product, back_project, is_tuned, padded_mixes, precision, split_wide
+from nnkit.kernels.triton.mhc.streams import (
+    add_unmixed,
+    load_coefficients,
+    load_each,
+    next_stream,
+    store_dots,
+    sum_splits,
+    tile_dots,
+    weighted_sum,
+    zeros_each,
+)
 from nnkit.kernels.triton.partial_sums import sum_partials
 
 
-@triton.jit(do_not_specialize=["tokens", "steps"])
+@triton.jit(do_not_specialize=["tokens", "steps"], do_not_specialize_on_alignment=["dots_ptr"])
 def _project_backward(
     x_ptr: tl.tensor,
     grad_projection_ptr: tl.tensor,
@@ -29,8 +38,15 @@ def _project_backward(
     grad_out_ptr: tl.tensor,
     grad_x_ptr: tl.tensor,
     partials_ptr: tl.tensor,
+    y_ptr: tl.tensor,
+    before_ptr: tl.tensor,
+    last_post_ptr: tl.tensor,
+    last_comb_ptr: tl.tensor,
+    grad_y_ptr: tl.tensor,
+    dots_ptr: tl.tensor,
     tokens: int,
     steps: int,
+    DOTS: tl.constexpr,
     STREAMS: tl.constexpr,
     WIDTH: tl.constexpr,
     MIXES: tl.constexpr,
@@ -40,48 +56,73 @@ def _project_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    DTYPE: tl.constexpr = grad_x_ptr.dtype.element_ty
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     mix = tl.arange(0, PADDED_MIXES)[None, :]
     fn_at, fn_mask = mix * (STREAMS * WIDTH) + column[:, None], (mix < MIXES) & (column < WIDTH)[:, None]
     # With more streams, a program's share of fn does not fit on the chip.
     KEEPS_FN: tl.constexpr = STREAMS <= 4
-    if grad_x_ptr is not None and KEEPS_FN:
+    if KEEPS_FN:
         kept_fn = load_each(fn_ptr + fn_at, fn_mask, STREAMS, WIDTH)
 
     grad_fn = zeros_each(STREAMS, COLUMNS, PADDED_MIXES)
     for step in tl.range(steps, num_stages=STAGES):
         token = tile_rows(step * tl.num_programs(1) + tl.program_id(1), ROWS)
         live = token < tokens
-        at, mask = token * (STREAMS * WIDTH) + column[None, :], live & (column < WIDTH)[None, :]
+        at, single_at = token * (STREAMS * WIDTH) + column[None, :], token * WIDTH + column[None, :]
+        mask = live & (column < WIDTH)[None, :]
         grad_projection = load(grad_projection_ptr + token * MIXES + mix, live & (mix < MIXES))
-        if grad_x_ptr is not None:
-            through_fn = ()
-            for i in tl.static_range(STREAMS):
-                fn = kept_fn[i] if KEEPS_FN else load(fn_ptr + fn_at + i * WIDTH, fn_mask)
-                through_fn += (back_project(grad_projection, fn, PRECISION),)
-            x_factor = load(x_factor_ptr + token, live)
-        x = ()
+        through_fn = ()
         for i in tl.static_range(STREAMS):
-            x += (tl.load(x_ptr + at + i * WIDTH, mask, other=0.0),)
+            fn = kept_fn[i] if KEEPS_FN else load(fn_ptr + fn_at + i * WIDTH, fn_mask)
+            through_fn += (back_project(grad_projection, fn, PRECISION),)
+
+        if y_ptr is not None:
+            y = load(y_ptr + single_at, mask)
+            before = load_each(before_ptr + at, mask, STREAMS, WIDTH)
+            last_post = load_coefficients(last_post_ptr, token, live, STREAMS)
+        if x_ptr is None:
+            last_comb = load_coefficients(last_comb_ptr, token, live, STREAMS * STREAMS)
+        stored, x = (), ()
+        for i in tl.static_range(STREAMS):
+            if x_ptr is None:
+                stored += (narrow_for_reuse(next_stream(y, before, last_post, last_comb, i), DTYPE),)
+            else:
+                stored += (tl.load(x_ptr + at + i * WIDTH, mask, other=0.0),)
+            x += (stored[i].to(tl.float32),)
+        x_factor = load(x_factor_ptr + token, live)
         if grad_mixed_ptr is not None:
-            grad_mixed = load(grad_mixed_ptr + token * WIDTH + column[None, :], mask)
+            grad_mixed = load(grad_mixed_ptr + single_at, mask)
             pre = load_coefficients(pre_ptr, token, live, STREAMS)
         if grad_out_ptr is not None:
             grad_out = load_each(grad_out_ptr + at, mask, STREAMS, WIDTH)
             comb = load_coefficients(comb_ptr, token, live, STREAMS * STREAMS)
 
-        if grad_x_ptr is not None:
-            for i in tl.static_range(STREAMS):
-                grad_x = tl.fma(x_factor, x[i].to(tl.float32), through_fn[i])
-                if grad_mixed_ptr is not None:
-                    grad_x = tl.fma(pre[i], grad_mixed, grad_x)
-                if grad_out_ptr is not None:
-                    grad_x = add_unmixed(grad_x, grad_out, comb, i)
-                store(grad_x_ptr + at + i * WIDTH, grad_x, mask)
-        halves = split_wide(grad_projection, x_ptr.dtype.element_ty)
+        grad_x = ()
+        for i in tl.static_range(STREAMS):
+            total = tl.fma(x_factor, x[i], through_fn[i])
+            if grad_mixed_ptr is not None:
+                total = tl.fma(pre[i], grad_mixed, total)
+            if grad_out_ptr is not None:
+                total = add_unmixed(total, grad_out, comb, i)
+            rounded = narrow_for_reuse(total, DTYPE)
+            tl.store(grad_x_ptr + at + i * WIDTH, rounded, mask)
+            grad_x += (rounded.to(tl.float32),)
+
+        if y_ptr is not None:
+            store(grad_y_ptr + single_at, weighted_sum(last_post, grad_x), mask)
+            dots = tile_dots(before + (y,), grad_x)
+            if DOTS > STREAMS * (STREAMS + 1):
+                dots += tile_dots((grad_mixed,), x)
+            store_dots(dots_ptr + (token * tl.num_programs(0) + tl.program_id(0)) * DOTS, dots, live)
+
+        terms = split_wide(grad_projection, DTYPE)
         updated = ()
         for i in tl.static_range(STREAMS):
-            updated += (add_product(grad_fn[i], tl.trans(x[i]), halves, PRECISION),)
+            accumulated = grad_fn[i]
+            for term in tl.static_range(len(terms)):
+                accumulated = add_product(accumulated, tl.trans(stored[i]), terms[term], PRECISION)
+            updated += (accumulated,)
         grad_fn = updated
 
     partials = partials_ptr + tl.program_id(1).to(tl.int64) * (MIXES * STREAMS * WIDTH)
@@ -89,36 +130,91 @@ def _project_backward(
         tl.store(partials + fn_at + i * WIDTH, grad_fn[i], fn_mask)
 
 
-def _tile(x: Tensor, mixes: int, writes_grad_x: bool) -> Tile:
-    if x.dtype != torch.bfloat16 or x.shape[-2] > 4 or not hardware(x.device).roomy:
-        return Tile(16, 32 if mixes <= 32 else 16, 4 if mixes <= 16 else 8, 1, 2)
-    return Tile(32, 64, 4, 2, 2) if writes_grad_x else Tile(64, 64, 4, 2, 2)
-
-
-def project_backward(
-    x: Tensor,
-    grad_projection: Tensor,
-    fn: Tensor | None,
-    x_factor: Tensor | None,
-    pre: Tensor | None,
-    grad_mixed: Tensor | None,
-    comb: Tensor | None,
-    grad_out: Tensor | None,
-    grad_x: Tensor | None,
-    grad_fn: Tensor,
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["dots_ptr"])
+def _sum_dots(
+    dots_ptr: tl.tensor,
+    grad_comb_ptr: tl.tensor,
+    grad_post_ptr: tl.tensor,
+    grad_pre_ptr: tl.tensor,
+    tokens: int,
+    DOTS: tl.constexpr,
+    STREAMS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    (streams, width), mixes = x.shape[-2:], grad_fn.shape[0]
-    tokens, tile = x.shape[:-2].numel(), _tile(x, mixes, grad_x is not None)
-    blocks = cdiv(width, tile.columns)
-    programs, steps = share_rows(tokens, tile, x.device, blocks)
+    CELLS: tl.constexpr = STREAMS * STREAMS
+    token, slot = tile_rows(tl.program_id(0), ROWS), tl.arange(0, COLUMNS)[None, :]
+    mask = (token < tokens) & (slot < DOTS)
+    total = sum_splits(dots_ptr, token, slot, mask, SPLITS, DOTS)
+    tl.store(grad_comb_ptr + token * CELLS + slot, total, mask & (slot < CELLS))
+    stream = slot - CELLS
+    tl.store(grad_post_ptr + token * STREAMS + stream, total, mask & (stream >= 0) & (stream < STREAMS))
+    if DOTS > CELLS + STREAMS:
+        tl.store(grad_pre_ptr + token * STREAMS + stream - STREAMS, total, mask & (stream >= STREAMS))
+
+
+def _tile(x: Tensor, mixes: int, across_border: bool) -> Tile:
+    if not is_tuned(x):
+        return Tile(16, 32 if mixes <= 32 else 16, 4 if mixes <= 16 else 8, 1, 2)
+    return Tile(16, 64, 4, 3, 2)
+
+
+def _launch(streams_like: Tensor, grad_fn: Tensor, tile: Tile, inputs: tuple, border: tuple, dots: int) -> None:
+    (streams, width), mixes = streams_like.shape[-2:], grad_fn.shape[0]
+    tokens, blocks = streams_like.shape[:-2].numel(), cdiv(width, tile.columns)
+    programs, steps = share_rows(tokens, tile, grad_fn.device, blocks)
     partials = grad_fn.new_empty(programs, *grad_fn.shape)
     _project_backward[(blocks, programs)](
-        *(x, grad_projection, fn, x_factor, pre, grad_mixed, comb, grad_out, grad_x, partials, tokens, steps),
-        *(streams, width, mixes, padded_mixes(mixes), precision(x), tile.stages),
+        *(*inputs, streams_like, partials, *border, tokens, steps),
+        *(dots, streams, width, mixes, padded_mixes(mixes), precision(streams_like), tile.stages),
         **tile.options(),
     )
     sum_partials(partials, grad_fn)
 
 
-def project_weight_grad(x: Tensor, grad_projection: Tensor, grad_fn: Tensor) -> None:
-    project_backward(x, grad_projection, None, None, None, None, None, None, None, grad_fn)
+def project_backward(
+    x: Tensor,
+    grad_projection: Tensor,
+    fn: Tensor,
+    x_factor: Tensor,
+    pre: Tensor | None,
+    grad_mixed: Tensor | None,
+    comb: Tensor | None,
+    grad_out: Tensor | None,
+    grad_x: Tensor,
+    grad_fn: Tensor,
+) -> None:
+    inputs = (x, grad_projection, fn, x_factor, pre, grad_mixed, comb, grad_out)
+    _launch(grad_x, grad_fn, _tile(x, fn.shape[0], across_border=False), inputs, (None,) * 6, 0)
+
+
+def border_backward(
+    x: Tensor | None,
+    grad_projection: Tensor,
+    fn: Tensor,
+    x_factor: Tensor,
+    pre: Tensor,
+    grad_mixed: Tensor,
+    comb: Tensor,
+    grad_out: Tensor,
+    y: Tensor,
+    before: Tensor,
+    last_post: Tensor,
+    last_comb: Tensor,
+    carried: bool,
+    grad_x: Tensor,
+    grad_fn: Tensor,
+    grad_y: Tensor,
+    grad_post: Tensor,
+    grad_comb: Tensor,
+    grad_pre: Tensor,
+) -> None:
+    (streams, width), tokens, tile = before.shape[-2:], x_factor.numel(), _tile(before, fn.shape[0], across_border=True)
+    count, splits = streams * (streams + 1 + carried), cdiv(width, tile.columns)
+    dots = fn.new_empty(tokens, splits, count)
+    inputs = (x, grad_projection, fn, x_factor, pre, grad_mixed, comb, grad_out)
+    _launch(grad_x, grad_fn, tile, inputs, (y, before, last_post, last_comb, grad_y, dots), count)
+    slots = power_of_two(count)
+    rows = max(128 // slots, 1)
+    _sum_dots[(cdiv(tokens, rows),)](dots, grad_comb, grad_post, grad_pre, tokens, count, streams, splits, rows, slots)

@@ -1,9 +1,9 @@
 """mhc_sinkhorn on logits [T, n, n], in registers. Backward repeats the rounds and keeps only their divisors."""
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import load, store, tile_rows
 from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two
 
@@ -28,7 +28,7 @@ def _square(cells: tl.tensor, PADDED: tl.constexpr) -> tl.tensor:
 def _softmax(logits: tl.tensor, real: tl.tensor) -> tl.tensor:
     # Not -inf, which would make a padding row NaN.
     peak = tl.max(tl.where(real, logits, -3.4028234e38), 2, keep_dims=True)
-    weights = tl.where(real, tl.exp(logits - peak), 0.0)
+    weights = tl.exp(tl.where(real, logits - peak, -float("inf")))
     return weights / _divisor(weights, real, 0.0, 2)
 
 

@@ -5,8 +5,7 @@ All kernels mix through these, in one order of fused multiply-adds, so their str
 
 import triton
 import triton.language as tl
-
-from nnkit.kernels.triton.device import lane_sums, load, store
+from nnkit.kernels.triton.device import lane_sums, load
 
 
 @triton.jit
@@ -57,17 +56,52 @@ def add_unmixed(total: tl.tensor, grads: tl.tuple, comb: tl.tuple, STREAM: tl.co
 
 
 @triton.jit
-def add_dots(sums: tl.tuple, left: tl.tuple, right: tl.tuple) -> tl.tuple:
-    """Add every ⟨leftᵢ, rightⱼ⟩ of a tile, in row-major order, to the running lane sums."""
-    updated = ()
+def tile_dots(left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    """The lane sums of every ⟨leftᵢ, rightⱼ⟩ of a tile, in row-major order."""
+    dots = ()
     for i in tl.static_range(len(left)):
         for j in tl.static_range(len(right)):
-            updated += (sums[i * len(right) + j] + lane_sums(left[i] * right[j]),)
+            dots += (lane_sums(left[i] * right[j]),)
+    return dots
+
+
+@triton.jit
+def add_dots(sums: tl.tuple, left: tl.tuple, right: tl.tuple) -> tl.tuple:
+    dots, updated = tile_dots(left, right), ()
+    for i in tl.static_range(len(sums)):
+        updated += (sums[i] + dots[i],)
     return updated
 
 
 @triton.jit
-def store_dots(pointers: tl.tensor, sums: tl.tuple, live: tl.tensor) -> None:
-    """Finish the lane sums, and store them side by side from pointers [ROWS, 1]."""
-    for i in tl.static_range(len(sums)):
-        store(pointers + i, tl.sum(sums[i], 1)[:, None], live)
+def store_dots(pointers: tl.tensor, dots: tl.tuple, live: tl.tensor) -> None:
+    """Finish lane sums [ROWS, lanes] and store them side by side from pointers [ROWS, 1].
+
+    Each lane stores one, from where it is. Other layouts cost a trip through shared memory.
+    """
+    LANES: tl.constexpr = dots[0].shape[1]
+    lane = tl.arange(0, LANES)[None, :]
+    for first in tl.static_range(0, len(dots), LANES):
+        packed = tl.zeros(dots[0].shape, tl.float32)
+        for i in tl.static_range(first, first + LANES if first + LANES < len(dots) else len(dots)):
+            packed = tl.where(lane == i - first, tl.sum(dots[i], 1, keep_dims=True), packed)
+        tl.store(pointers + first + lane, packed, live & (first + lane < len(dots)))
+
+
+@triton.jit
+def sum_splits(
+    partials_ptr: tl.tensor,
+    token: tl.tensor,
+    slot: tl.tensor,
+    mask: tl.tensor,
+    SPLITS: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> tl.tensor:
+    """Sum partials [T, SPLITS, SLOTS] over the splits, in their order."""
+    partials = partials_ptr + token * (SPLITS * SLOTS) + slot
+    total = tl.zeros(mask.shape, tl.float32)
+    for first in range(0, SPLITS, 32):
+        # Unrolled, so that the loads are in flight together.
+        for split in tl.static_range(32 if SPLITS > 32 else SPLITS):
+            total += load(partials + (first + split) * SLOTS, mask & (first + split < SPLITS))
+    return total

@@ -1,12 +1,12 @@
 """sinkhorn_finalize: alpha·U with unit rows, stored as it is or applied straight to a weight."""
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import load, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two, row_tile
-from nnkit.kernels.triton.sinkhorn.scaled import RESIDENT_COLUMNS, row_norms, scaled_tile
+from nnkit.kernels.triton.launch import cdiv
+from nnkit.kernels.triton.sinkhorn.scaled import row_norms, scaled_tile, whole_rows
 
 
 @triton.jit
@@ -76,11 +76,6 @@ def _finalize(
         _emit(tile * inverse * alpha, out_ptr, lr_ptr, seed_ptr, weight_decay, row, written, start + column, WIDTH)
 
 
-def _tile(width: int) -> Tile:
-    elements = min(max(power_of_two(width), 2048), RESIDENT_COLUMNS)
-    return row_tile(width, elements, elements, elements // 512)
-
-
 def descend(
     matrix: Tensor,
     row_scale: Tensor,
@@ -92,7 +87,7 @@ def descend(
     weight_decay: float,
     rounding_seed: Tensor | None,
 ) -> None:
-    (rows, width), tile = matrix.shape, _tile(matrix.shape[1])
+    (rows, width), tile = matrix.shape, whole_rows(matrix.shape[1], per_thread=16)
     _finalize[(cdiv(rows, tile.rows),)](
         matrix, row_scale, col_scale, weight, lr, rounding_seed, rows, eps, alpha, weight_decay, width, **tile.options()
     )

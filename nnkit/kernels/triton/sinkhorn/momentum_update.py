@@ -1,11 +1,12 @@
 """sinkhorn_momentum_update on [rows, width]. The same pass gives the direction's row norms."""
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import load, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, row_tile
+from nnkit.kernels.triton.launch import cdiv
+from nnkit.kernels.triton.sinkhorn.scaled import whole_rows
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -37,14 +38,10 @@ def _momentum_update(
     tl.store(row_norm_ptr + row, tl.sqrt_rn(tl.sum(squares, 1, keep_dims=True)), row < rows)
 
 
-def _tile(width: int) -> Tile:
-    return row_tile(width, 1024, 1024)
-
-
 def momentum_update(
     grad: Tensor, buffer: Tensor, beta: float, nesterov: bool, direction: Tensor, row_norm: Tensor
 ) -> None:
-    (rows, width), tile = grad.shape, _tile(grad.shape[1])
+    (rows, width), tile = grad.shape, whole_rows(grad.shape[1], per_thread=16)
     _momentum_update[(cdiv(rows, tile.rows),)](
         grad, buffer, direction, row_norm, rows, beta, 1 - beta, nesterov, width, **tile.options()
     )

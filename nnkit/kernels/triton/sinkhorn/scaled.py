@@ -2,11 +2,14 @@
 
 import triton
 import triton.language as tl
-
 from nnkit.kernels.triton.device import load
+from nnkit.kernels.triton.launch import Tile, power_of_two, row_tile
 
-# Up to this width a row stays in registers. A wider one is read twice, the second time mostly from L2.
-RESIDENT_COLUMNS = 8192
+
+def whole_rows(width: int, per_thread: int) -> Tile:
+    """A tile that holds rows of up to 8192 values in registers. Wider ones are read twice, then mostly from L2."""
+    elements = min(max(power_of_two(width), 2048), 8192)
+    return row_tile(width, elements, elements, elements // (32 * per_thread), occupancy=16384 // elements)
 
 
 @triton.jit

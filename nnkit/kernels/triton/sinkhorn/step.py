@@ -1,13 +1,13 @@
 """sinkhorn_step in one read: a program finishes each row in registers and adds it to its own column sums."""
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
+import triton
+import triton.language as tl
 from nnkit.kernels.triton.device import load, tile_rows
-from nnkit.kernels.triton.launch import Tile, power_of_two, row_tile, share_rows
+from nnkit.kernels.triton.launch import share_rows
 from nnkit.kernels.triton.partial_sums import launch_over_sums, own_sums
-from nnkit.kernels.triton.sinkhorn.scaled import RESIDENT_COLUMNS, column_scales, row_norms, row_scaled, scaled_tile
+from nnkit.kernels.triton.sinkhorn.scaled import column_scales, row_norms, row_scaled, scaled_tile, whole_rows
 
 
 @triton.jit(do_not_specialize=["rows", "steps"])
@@ -70,11 +70,6 @@ def _finish_columns(
     tl.store(next_col_scale_ptr + column, tl.where(sumsq > 0, col_scale, 0.0), mask)
 
 
-def _tile(width: int) -> Tile:
-    elements = min(max(power_of_two(width), 4096), RESIDENT_COLUMNS)
-    return row_tile(width, elements, elements, 8, 1, 16384 // elements)
-
-
 def step(
     matrix: Tensor,
     row_scale: Tensor,
@@ -85,7 +80,7 @@ def step(
     next_row_scale: Tensor,
     next_col_scale: Tensor,
 ) -> None:
-    (rows, width), tile = matrix.shape, _tile(matrix.shape[1])
+    (rows, width), tile = matrix.shape, whole_rows(matrix.shape[1], per_thread=32)
     programs, steps = share_rows(rows, tile, matrix.device)
     # Columns past the first tile are summed in memory.
     partials = (col_sumsq.new_zeros if width > tile.columns else col_sumsq.new_empty)(programs, width)

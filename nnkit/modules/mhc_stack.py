@@ -1,0 +1,161 @@
+"""MHCStack: a run of mHC blocks, fused across their borders."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nnkit import ops
+from nnkit.functional import _checks as check
+from nnkit.modules._float32 import at_least_float32
+from nnkit.modules.mhc import MHCBlock
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+class MHCStack(nn.Module):
+    """Runs `layers` in order on streams [..., streams, hidden_size], as fast as their borders allow.
+
+    Neighbouring MHCBlocks run fused. Any other layer that maps streams to streams, such as Engram, ends
+    a fused run. So does a block that is wrapped or has hooks, which is called as a module.
+
+    `single_pass=True` is DeepSeek-V4.1's dataflow: each sublayer's input is mixed by the pre of the block before.
+    `recompute=R` keeps the streams of one block in R for backward and rebuilds the rest, without running
+    a sublayer again. "auto" takes the R that needs the least memory.
+    """
+
+    def __init__(
+        self, layers: Iterable[nn.Module], *, single_pass: bool = False, recompute: int | str | None = None
+    ) -> None:
+        super().__init__()
+        check.flag("single_pass", single_pass)
+        if isinstance(recompute, str):
+            check.choice("recompute", recompute, ("auto",))
+        elif recompute is not None:
+            check.integer("recompute", recompute)
+        self.layers, self.single_pass, self.recompute = nn.ModuleList(layers), single_pass, recompute
+
+    def reset_parameters(self) -> None:
+        """There are none besides those of the layers, which have their own reset."""
+
+    def forward(
+        self,
+        x: Tensor,
+        layer_kwargs: Sequence[Mapping[str, Any] | None] | None = None,
+        *,
+        pre: Tensor | None = None,
+        return_extras: bool = False,
+    ) -> Any:
+        """Returns x, or with `single_pass` (x, pre). `return_extras` appends a list of one tuple per layer.
+
+        `layer_kwargs` holds one dict (or None) per layer; a block's goes to its sublayer. `pre` [..., streams]
+        is the carried mix, which by default picks the first stream.
+        """
+        calls = list(zip(self.layers, self._checked(x, layer_kwargs, pre), strict=True))
+        check.flag("return_extras", return_extras)
+        if self.single_pass and pre is None:
+            pre = torch.eye(1, x.shape[-2], device=x.device, dtype=at_least_float32(x.dtype))[0].expand(x.shape[:-1])
+
+        extras: list[tuple[Any, ...]] = []
+        for settings, run in _runs(calls):
+            if settings is None:
+                x, pre, extra = _call_as_module(*run[0], x, pre)
+                extras.append(extra)
+                continue
+            blocks: list[Any] = [block for block, _ in run]
+            x, pre, run_extras = ops.mhc_stack(
+                x,
+                [block.fn for block in blocks],
+                [block.scale for block in blocks],
+                [block.base for block in blocks],
+                [_bound(block.sublayer, kwargs) for block, (_, kwargs) in zip(blocks, run, strict=True)],
+                *settings,
+                pre=pre,
+                recompute=self._group_size(x),
+            )
+            extras += run_extras
+        result = (x, *((pre,) if self.single_pass else ()), *((extras,) if return_extras else ()))
+        return result if len(result) > 1 else x
+
+    def _checked(
+        self, x: Tensor, layer_kwargs: Sequence[Mapping[str, Any] | None] | None, pre: Tensor | None
+    ) -> list[Mapping[str, Any]]:
+        """Check what can be known before the first layer runs, and return each layer's keyword arguments."""
+        check.tensor("x", x, (..., "streams", "width"))
+        for position, layer in enumerate(self.layers):
+            if isinstance(layer, MHCBlock):
+                check.tensor("x", x, (..., layer.streams, layer.hidden_size))
+            elif self.single_pass and (count := _block_count(layer)) > 1:
+                raise ValueError(f"layers[{position}]: expected at most one MHCBlock in a single pass, got {count}")
+        if pre is not None:
+            if not self.single_pass:
+                raise ValueError("pre: expected None, as only a single_pass stack carries a mix, got a value")
+            check.tensor("pre", pre, x.shape[:-1], device=x.device)
+        if layer_kwargs is None:
+            return [{} for _ in self.layers]
+        check.sequence("layer_kwargs", layer_kwargs, (len(self.layers),))
+        for position, kwargs in enumerate(layer_kwargs):
+            if kwargs is not None and not isinstance(kwargs, Mapping):
+                raise TypeError(f"layer_kwargs[{position}]: expected a dict or None, got {type(kwargs).__name__}")
+        return [kwargs or {} for kwargs in layer_kwargs]
+
+    def _group_size(self, x: Tensor) -> int | None:
+        if not isinstance(self.recompute, str):
+            return self.recompute
+        # Minimises the kept streams, n·L/R, plus the (n + 2)·R rows that one group rebuilds.
+        streams, blocks = int(x.shape[-2]), sum(isinstance(layer, MHCBlock) for layer in self.layers)
+        return max(round(math.sqrt(streams * blocks / (streams + 2))), 1)
+
+    def extra_repr(self) -> str:
+        return f"single_pass={self.single_pass}, recompute={self.recompute!r}"
+
+
+_Call = tuple[nn.Module, Mapping[str, Any]]
+
+
+def _runs(calls: Sequence[_Call]) -> list[tuple[tuple[int, float, float] | None, list[_Call]]]:
+    """Neighbouring plain blocks with the settings that they share, and each other layer alone with None."""
+    runs: list[tuple[tuple[int, float, float] | None, list[_Call]]] = []
+    for layer, kwargs in calls:
+        settings = (
+            (layer.sinkhorn_iters, layer.eps, layer.norm_eps)
+            if isinstance(layer, MHCBlock) and _is_plain(layer)
+            else None
+        )
+        if settings is not None and runs and runs[-1][0] == settings:
+            runs[-1][1].append((layer, kwargs))
+        else:
+            runs.append((settings, [(layer, kwargs)]))
+    return runs
+
+
+def _is_plain(block: MHCBlock) -> bool:
+    """Whether calling the block would run MHCBlock.forward and nothing else."""
+    replaced = type(block).forward is not MHCBlock.forward or "forward" in block.__dict__
+    hooked = any(getattr(block, hooks) or getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
+    return not (replaced or hooked or block._compiled_call_impl is not None)
+
+
+def _bound(sublayer: Callable[..., Any], kwargs: Mapping[str, Any]) -> Callable[[Tensor], Any]:
+    return lambda mixed: sublayer(mixed, **kwargs)
+
+
+def _block_count(layer: nn.Module) -> int:
+    """The blocks in a layer, apart from any inside their sublayers."""
+    return 1 if isinstance(layer, MHCBlock) else sum(_block_count(child) for child in layer.children())
+
+
+def _call_as_module(
+    layer: nn.Module, kwargs: Mapping[str, Any], x: Tensor, pre: Tensor | None
+) -> tuple[Tensor, Tensor | None, tuple[Any, ...]]:
+    carries = pre is not None and _block_count(layer) == 1
+    result = layer(x, carried_mix=pre, **kwargs) if carries else layer(x, **kwargs)
+    out, *extras = result if isinstance(result, (tuple, list)) else (result,)
+    check.tensor(f"the output of {type(layer).__name__}", out, x.shape, device=x.device)
+    if carries:
+        if not extras:
+            raise TypeError(f"the output of {type(layer).__name__}: expected its block's (x, pre), got x alone")
+        pre = extras.pop(0)
+    return out, pre, tuple(extras)
