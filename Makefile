@@ -14,7 +14,7 @@ test: .venv-test/installed
 lint: .venv-test/installed
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
-	MYPYPATH=examples .venv-test/bin/mypy
+	.venv-test/bin/mypy
 
 .venv-test/installed: EXTRAS := [dev]
 

@@ -27,7 +27,6 @@ from torch import Tensor
 from tqdm import tqdm
 
 import nnkit
-from nnkit.backend import backend_for
 
 ENGRAM_LR_SCALE = 5
 PROMPT_BYTES = 64
@@ -58,11 +57,11 @@ def build_optimizers(model: Transformer, settings: Settings, device: torch.devic
 class Trainer:
     """The model, its optimizers and one row of metrics for each step so far."""
 
-    def __init__(self, settings: Settings, corpus: Corpus, device: torch.device) -> None:
+    def __init__(self, settings: Settings, corpus: Corpus, device: torch.device, recompute: bool = False) -> None:
         self.settings, self.corpus = settings, corpus
         torch.manual_seed(settings.seed)
         with device:
-            self.model = Transformer(settings)
+            self.model = Transformer(settings, recompute)
         self.optimizers = build_optimizers(self.model, settings, device)
         self.history: list[Row] = []
 
@@ -87,10 +86,14 @@ class Trainer:
     def loss(self, batch: Tensor) -> Tensor:
         return F.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
 
-    def held_out_loss(self) -> float:
+    def evaluate(self) -> Row:
+        """The held-out loss and, with mHC, how much the residual path amplifies; near 1 is healthy."""
         with self._evaluating():
-            batches = self.corpus.held_out_batches(self.settings.batch_size, self.settings.eval_batches)
-            return torch.stack([self.loss(batch) for batch in batches]).mean().item()
+            batches = list(self.corpus.held_out_batches(self.settings.batch_size, self.settings.eval_batches))
+            row = {"held_out_loss": torch.stack([self.loss(batch) for batch in batches]).mean().item()}
+            if self.settings.mhc:
+                row["forward_gain"], row["backward_gain"] = nnkit.amax_gain(self.model, batches[0][:, :-1])
+        return row
 
     def sample(self, length: int) -> tuple[bytes, bytes]:
         """A piece of the held-out text, and the model's continuation of it."""
@@ -108,7 +111,7 @@ class Trainer:
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
         self.model.eval()
-        # Compiling the layers again would take longer than these few passes do.
+        # Compiling the model again would take longer than these few passes do.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             yield
         self.model.train()
@@ -142,7 +145,7 @@ def train(trainer: Trainer, folder: RunFolder, flags: argparse.Namespace) -> lis
             row = trainer.step()
             durations.append(time.perf_counter() - start)
             if row["step"] == 1 or row["step"] % trainer.settings.eval_every == 0:
-                row["held_out_loss"] = trainer.held_out_loss()
+                row.update(trainer.evaluate())
             folder.append_metrics(row)
             bar.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
             bar.update()
@@ -177,16 +180,14 @@ def start(flags: argparse.Namespace) -> tuple[Trainer, RunFolder]:
     if saved is not None and flags.steps < len(saved["history"]):
         raise UserError(f"--steps {flags.steps}: the run is already at step {len(saved['history'])}")
     try:
-        backend = backend_for(flags.device)
+        backend = nnkit.backend_for(flags.device)
     except ValueError as error:
         raise UserError(f"--backend: {error}") from None
 
     corpus = Corpus(load_text(flags.data, flags.encoding), settings.seq_len, flags.device)
-    trainer = Trainer(settings, corpus, flags.device)
+    trainer = Trainer(settings, corpus, flags.device, flags.recompute)
     if flags.compile:
-        # Layer by layer, so that equal layers share one compiled graph.
-        for layer in trainer.model.layers:
-            layer.compile(fullgraph=True, dynamic=False)
+        trainer.model.compile(fullgraph=True, dynamic=False)
     if saved is None:
         folder = RunFolder.create(flags.out)
     else:
@@ -212,10 +213,12 @@ def run(flags: argparse.Namespace) -> int:
 
     # This comes after the checkpoint, so that an extended run has no row that an unbroken one lacks.
     if "held_out_loss" not in last:
-        last["held_out_loss"] = trainer.held_out_loss()
+        last.update(trainer.evaluate())
         folder.write_metrics(trainer.history)
     folder.write_plot(trainer.history)
     print(f"Held-out loss: {first['held_out_loss']:.3f} -> {last['held_out_loss']:.3f} nats per byte")
+    if trainer.settings.mhc:
+        print(f"Amax gain: {last['forward_gain']:.3f} forward, {last['backward_gain']:.3f} backward")
     print(report.describe_cost(durations, trainer.settings, flags.device))
     print("Wrote", ", ".join(map(str, folder.outputs())))
     if flags.sample_bytes:

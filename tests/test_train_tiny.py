@@ -17,6 +17,8 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
+import nnkit
+
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "examples"))
 
@@ -107,6 +109,7 @@ def test_a_run_learns_and_leaves_its_outputs(train, capsys):
     rows = metrics("run")
     assert [row["step"] for row in rows] == list(range(1, 31))
     assert [row["step"] for row in rows if "held_out_loss" in row] == [1, *range(4, 30, 4), 30]
+    assert rows[-1]["forward_gain"] == pytest.approx(1, abs=1e-3) and 0.999 < rows[-1]["backward_gain"] < 1.5
     assert rows[0]["loss"] == pytest.approx(math.log(256), abs=0.1)
     assert rows[-1]["held_out_loss"] < rows[0]["held_out_loss"] - 1.5
     assert Path("run/loss.png").read_bytes().startswith(b"\x89PNG")
@@ -125,7 +128,7 @@ def test_each_switch_removes_its_part_and_the_rest_trains(train, on):
     state = checkpoint("run")
     names = " ".join(state["model"])
     has_sinkhorn = any("gamma" in optimizer["param_groups"][0] for optimizer in state["optimizers"])
-    assert [".fn" in names, ".engram." in names, ".experts." in names, has_sinkhorn] == list(on.values())
+    assert [".fn" in names, ".wkv." in names, ".experts." in names, has_sinkhorn] == list(on.values())
 
     torch.manual_seed(0)
     for name, initial in Transformer(dataclasses.replace(PRESETS["tiny"].settings, **on)).named_parameters():
@@ -137,8 +140,17 @@ def test_sinkhorn_gets_the_tables_and_engram_five_times_the_rate(train):
     state = checkpoint("run")
     sinkhorn = state["optimizers"][0]
     shapes = [sinkhorn["state"][group["params"][0]]["momentum_buffer"].shape for group in sinkhorn["param_groups"]]
-    assert shapes == [state["model"][f"{name}.weight"].shape for name in ("embed", "layers.1.engram.embed", "lm_head")]
+    assert shapes == [state["model"][f"{name}.weight"].shape for name in ("embed", "stack.layers.2.embed", "lm_head")]
     assert [group["lr"] for group in sinkhorn["param_groups"]] == pytest.approx([0.01, 0.05, 0.01])
+
+
+def test_recompute_keeps_the_curve(train, monkeypatch):
+    settings, mhc_stack = set(), nnkit.ops.mhc_stack
+    monkeypatch.setattr(nnkit.ops, "mhc_stack", lambda *a, **k: settings.add(k["recompute"]) or mhc_stack(*a, **k))
+    train("--steps 3 --out plain")
+    train("--steps 3 --recompute --out recomputed")
+    assert settings == {None, 2}
+    assert losses("recomputed") == pytest.approx(losses("plain"), abs=1e-4)
 
 
 def test_no_token_sees_a_later_one():
@@ -180,10 +192,10 @@ def test_bfloat16_holds_from_layer_to_layer(shrink, device, mhc):
     with device:
         model = Transformer(PRESETS["tiny"].settings)
     dtypes = []
-    for layer in model.layers:
+    for layer in model.stack.layers:
         layer.register_forward_hook(lambda _, inputs, output: dtypes.append(output.dtype))
     assert model(torch.randint(256, (2, 8), device=device)).dtype == torch.float32
-    assert dtypes == [torch.bfloat16] * 2
+    assert dtypes == [torch.bfloat16] * 5
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 3e-2)])

@@ -13,7 +13,7 @@ BALANCE_RATE = 1e-3
 
 
 class Transformer(nn.Module):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, recompute: bool = False) -> None:
         super().__init__()
         self.activation_dtype = getattr(torch, settings.dtype)
         self.embed = nn.Embedding(VOCAB_SIZE, settings.width)
@@ -21,53 +21,46 @@ class Transformer(nn.Module):
 
         # Engram hashes the tokens once for all its layers, each of which owns a table.
         self.hash, table_rows = None, {}
-        self.engram_layers = settings.engram_layers
         if settings.engram:
             self.hash = nnkit.NgramHash(
-                VOCAB_SIZE, settings.engram_table_size, layers=self.engram_layers, heads=settings.engram_heads
+                VOCAB_SIZE, settings.engram_table_size, layers=settings.engram_layers, heads=settings.engram_heads
             )
-            table_rows = dict(zip(self.engram_layers, self.hash.num_rows, strict=True))
+            table_rows = dict(zip(settings.engram_layers, self.hash.num_rows, strict=True))
 
-        # mHC widens the residual to [batch, time, streams, width] for the length of the layers.
-        self.expand = nnkit.MHCExpand(settings.streams) if settings.mhc else nn.Identity()
-        self.layers = nn.ModuleList(Layer(settings, table_rows.get(index)) for index in range(settings.layers))
-        self.reduce = nnkit.MHCHead(settings.width, streams=settings.streams) if settings.mhc else nn.Identity()
+        layers = []
+        for index in range(settings.layers):
+            if index in table_rows:
+                layers.append(engram(table_rows[index], settings))
+            layers += [residual(Attention(settings), settings), residual(feed_forward(settings), settings)]
+
+        # mHC widens the residual to [batch, time, streams, width]. A plain residual is one stream.
+        # MHCStack runs its layers in order, and fuses those that are neighbouring MHCBlocks.
+        self.expand = nnkit.MHCExpand(settings.streams) if settings.mhc else nn.Unflatten(-1, (1, settings.width))
+        self.stack = nnkit.MHCStack(layers, recompute="auto" if recompute else None)
+        self.reduce = nnkit.MHCHead(settings.width, streams=settings.streams) if settings.mhc else nn.Flatten(-2)
 
         self.norm = RMSNorm(settings.width)
         self.lm_head = linear(settings.width, VOCAB_SIZE)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """tokens [batch, time] -> float32 logits [batch, time, VOCAB_SIZE]."""
-        rows = {} if self.hash is None else dict(zip(self.engram_layers, self.hash(tokens), strict=True))
+        rows = [] if self.hash is None else list(self.hash(tokens))
+        kwargs = [{"rows": rows.pop(0)} if isinstance(layer, nnkit.Engram) else None for layer in self.stack.layers]
         # The weights stay float32: in bfloat16, most of AdamW's small updates would round away.
         with torch.autocast(tokens.device.type, torch.bfloat16, enabled=self.activation_dtype == torch.bfloat16):
             x = self.expand(self.embed(tokens).to(self.activation_dtype))
-            for index, layer in enumerate(self.layers):
-                x = layer(x, rows.get(index))
-            return self.lm_head(self.norm(self.reduce(x))).float()
+            x = self.reduce(self.stack(x, kwargs))
+            return self.lm_head(self.norm(x)).float()
 
 
-class Layer(nn.Module):
-    def __init__(self, settings: Settings, table_rows: int | None) -> None:
-        super().__init__()
-        self.has_streams = settings.mhc
-        self.engram = None
-        if table_rows is not None:
-            self.engram = nnkit.Engram(
-                settings.width,
-                table_rows,
-                heads=settings.engram_heads,
-                row_width=settings.engram_row_width,
-                streams=settings.streams if settings.mhc else 1,
-            )
-        self.attention = residual(Attention(settings), settings)
-        self.feed_forward = residual(feed_forward(settings), settings)
-
-    def forward(self, x: Tensor, rows: Tensor | None) -> Tensor:
-        if self.engram is not None:
-            # Engram takes streams, and a plain residual is one stream.
-            x = self.engram(x, rows) if self.has_streams else self.engram(x.unsqueeze(-2), rows).squeeze(-2)
-        return self.feed_forward(self.attention(x))
+def engram(table_rows: int, settings: Settings) -> nn.Module:
+    return nnkit.Engram(
+        settings.width,
+        table_rows,
+        heads=settings.engram_heads,
+        row_width=settings.engram_row_width,
+        streams=settings.streams if settings.mhc else 1,
+    )
 
 
 def residual(branch: nn.Module, settings: Settings) -> nn.Module:
@@ -110,7 +103,7 @@ class PlainResidual(nn.Module):
         self.sublayer = sublayer
 
     def forward(self, x: Tensor) -> Tensor:
-        return x + self.sublayer(x)
+        return x + self.sublayer(x.squeeze(-2)).unsqueeze(-2)
 
 
 class Attention(nn.Module):

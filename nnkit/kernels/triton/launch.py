@@ -35,7 +35,8 @@ def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":
         # The interpreter. Two multiprocessors are enough to exercise the partial sums.
         return Hardware(2, roomy=True, has_tf32=True)
-    properties, nvidia = torch.cuda.get_device_properties(device), torch.version.hip is None
+    properties: Any = torch.cuda.get_device_properties(device)
+    nvidia = torch.version.hip is None
     roomy = nvidia and properties.shared_memory_per_block_optin >= 227 * 1024
     return Hardware(properties.multi_processor_count, roomy, has_tf32=nvidia)
 
