@@ -20,7 +20,7 @@ import nnkit
 from nnkit.kernels.triton import launch
 from nnkit.ops._kernel import IMPLEMENTED
 from tests.cases import CASES
-from tests.cases.case import Maker
+from tests.cases.case import Maker, Shape
 from tests.harness import leaves, map_tensors, prepare, tensors_in
 
 # sm_80's limit is that of sm_86 and sm_89, which get the same tiles.
@@ -75,12 +75,12 @@ def trace(case, tokens, dtype, sizes):
 def main(name):
     compiled, report = compile_instead_of_launching(name), []
     for case in (CASES[op] for op in IMPLEMENTED):
-        shape = case.shapes[0]
+        shape = case.shapes[0] if case.shapes else Shape(0, case.example | {"width": 4096})
         variants = {"tuned": (shape.dtype, shape.sizes)}
-        if case.tf32 and "sublayer" in case.example:
-            # The extremes of shared memory.
+        if case.name == "mhc_stack":
+            # It has every kernel with a matrix product, and these are the extremes of their shared memory.
             variants["float32"] = (torch.float32, shape.sizes)
-            variants["8 streams"] = (torch.float16, shape.sizes | {"streams": 8, "width": 72, "iters": 2})
+            variants["8 streams"] = (torch.float16, shape.sizes | {"streams": 8, "width": 72})
         for variant, (dtype, sizes) in variants.items():
             known = len(compiled)
             trace(case, 48, dtype, sizes)

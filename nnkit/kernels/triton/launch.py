@@ -20,7 +20,9 @@ class Tile(NamedTuple):
     occupancy: int = 1
 
     def options(self) -> dict[str, int]:
-        return {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": self.warps, "num_stages": self.stages}
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": self.warps, "num_stages": self.stages}
+        # The dot products count on fused multiply-adds, which Triton 3.10 stops making by default.
+        return sizes | {"enable_fp_fusion": True}
 
 
 class Hardware(NamedTuple):

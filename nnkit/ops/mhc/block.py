@@ -17,11 +17,14 @@ from nnkit.functional import stack as eager_stack
 from nnkit.ops._kernel import selector
 from nnkit.ops._limits import stream_limit
 from nnkit.ops.mhc import _kernels as kernels
-from nnkit.ops.mhc.history import History, Replay, eager_stack_with_history
+from nnkit.ops.mhc.history import Block, History, Replay, eager_stack_with_history
 
 _BLOCK_KERNELS = (kernels.enter_forward, kernels.coefficients_backward, kernels.project_backward, kernels.post_forward)
 _select_block = selector("mhc_block", *_BLOCK_KERNELS, kernels.mix_forward)
 _select_stack = selector("mhc_stack", *_BLOCK_KERNELS, kernels.mix_forward, kernels.multilayer_recompute)
+
+# The streams, the carried mix, and each sublayer's extras or None.
+_Outputs = tuple[Tensor, Tensor | None, list[tuple[Any, ...] | None]]
 
 
 class _Settings(NamedTuple):
@@ -150,14 +153,35 @@ class _Leave(torch.autograd.Function):
         return None, None, grad, None, *grads, *(None,) * len(history)
 
 
+def _infer(settings: _Settings, x: Tensor, blocks: Sequence[Block], carried: Tensor | None) -> _Outputs:
+    """`_run` without its Functions, whose cost on the host shows when decoding."""
+    backend, numbers = settings.backend, settings[1:]
+    y: Any = None
+    post: Any = None
+    comb: Any = None
+    extras = []
+    for fn, scale, base, sublayer in blocks:
+        entry = (carried, fn.float(), scale.float(), base.float(), *numbers)
+        if y is not None:
+            x, mixed, _, pre, post, comb = kernels.border_forward(backend, x, y, post, comb, *entry)
+        else:
+            mixed, _, pre, post, comb = kernels.enter_forward(backend, x, *entry)
+        y, extra = eager.run_sublayer(sublayer, mixed)
+        carried = None if carried is None else pre
+        extras.append(extra)
+    return kernels.post_forward(backend, y, x, post, comb), carried, extras
+
+
 def _run(
     settings: _Settings,
     x: Tensor,
-    blocks: Sequence[tuple[Tensor, Tensor, Tensor, Callable[[Tensor], Any]]],
+    blocks: Sequence[Block],
     carried: Tensor | None,
     recompute: int | None,
-) -> tuple[Tensor, Tensor | None, list[tuple[Any, ...] | None]]:
+) -> _Outputs:
     x, extras = x.contiguous(), []
+    if not torch.is_grad_enabled():
+        return _infer(settings, x, blocks, carried)
     history = History(settings.backend, x, recompute)
     update: tuple[Tensor, ...] = ()
     for fn, scale, base, sublayer in blocks:

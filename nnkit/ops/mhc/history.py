@@ -14,6 +14,9 @@ from nnkit.functional import mhc as eager
 from nnkit.functional._precision import compute_dtype
 from nnkit.ops.mhc import _kernels as kernels
 
+# fn, scale, base and the sublayer.
+Block = tuple[Tensor, Tensor, Tensor, Callable[[Tensor], Any]]
+
 
 class Replay:
     """Rebuilds streams in backward. The Functions of one group of blocks share it, so the group replays once."""
@@ -94,7 +97,7 @@ def _pull_back(function: Callable[..., Any], inputs: Sequence[Tensor], grads: Se
 
 def eager_stack_with_history(
     x: Tensor,
-    blocks: Sequence[tuple[Tensor, Tensor, Tensor, Callable[[Tensor], Any]]],
+    blocks: Sequence[Block],
     numbers: tuple[int, float, float],
     pre: Tensor | None,
     recompute: int | None,

@@ -10,7 +10,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, narrow_for_reuse, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two, share_rows
+from nnkit.kernels.triton.launch import Tile, cdiv, row_tile, share_rows
 from nnkit.kernels.triton.mhc.products import add_product, back_project, is_tuned, padded_mixes, precision, split_wide
 from nnkit.kernels.triton.mhc.streams import (
     add_unmixed,
@@ -215,6 +215,7 @@ def border_backward(
     dots = fn.new_empty(tokens, splits, count)
     inputs = (x, grad_projection, fn, x_factor, pre, grad_mixed, comb, grad_out)
     _launch(grad_x, grad_fn, tile, inputs, (y, before, last_post, last_comb, grad_y, dots), count)
-    slots = power_of_two(count)
-    rows = max(128 // slots, 1)
-    _sum_dots[(cdiv(tokens, rows),)](dots, grad_comb, grad_post, grad_pre, tokens, count, streams, splits, rows, slots)
+    sums = row_tile(count, 128, 128)
+    _sum_dots[(cdiv(tokens, sums.rows),)](
+        dots, grad_comb, grad_post, grad_pre, tokens, count, streams, splits, **sums.options()
+    )
