@@ -70,16 +70,17 @@ class Trainer:
         lr = self.settings.learning_rate(step)
         loss = self.loss(self.corpus.training_batch(self.settings.batch_size, self.settings.seed, step))
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        # The step's one wait for the device comes before the update, which must not see a NaN.
+        value, size = torch.stack([loss.detach(), norm]).tolist()
+        if not math.isfinite(value + size):
+            raise UserError(f"at step {step} the loss is {value} and the gradient's norm {size}; try a lower --lr")
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr * group["lr_scale"]
             optimizer.step()
             optimizer.zero_grad()
-        # Reading the loss waits for the device, so it comes after all the step's work is queued.
-        row = {"step": step, "loss": loss.item(), "lr": lr}
-        if not math.isfinite(row["loss"]):
-            raise UserError(f"the loss is {row['loss']} at step {step}; start a new run with a lower --lr")
+        row = {"step": step, "loss": value, "lr": lr}
         self.history.append(row)
         return row
 

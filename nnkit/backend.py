@@ -47,7 +47,10 @@ def set_backend(name: str) -> None:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """`set_backend` for the length of a `with` block. It applies to every thread."""
+    """`set_backend` for the length of a `with` block. It applies to every thread.
+
+    Checkpointed code runs its forward again during backward, so there the block must cover backward too.
+    """
     previous = get_backend()
     set_backend(name)
     try:

@@ -238,3 +238,11 @@ def test_bad_inputs_are_refused(name, value):
 def test_bad_settings_are_refused(name, value):
     with pytest.raises((ValueError, TypeError), match=f"^{name}: expected"):
         Engram(**{"hidden_size": 8, "num_rows": 10, name: value})
+
+
+def test_a_cache_is_refused_under_checkpointing(device):
+    layer = nnkit.Engram(8, 31, heads=1, row_width=4, conv=True, device=device)
+    x, rows = torch.randn(1, 3, 4, 8, device=device), torch.randint(31, (1, 3, 2), device=device)
+    out = torch.utils.checkpoint.checkpoint(layer, x, rows, cache=layer.new_cache(1), use_reentrant=False)
+    with pytest.raises(ValueError, match="cache: expected None in checkpointed code"):
+        out.sum().backward()

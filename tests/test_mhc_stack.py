@@ -148,6 +148,19 @@ def live_bytes(compute):
     return sum(size for storage, size in storages.items() if not storage.expired())
 
 
+def test_rebuilt_streams_do_not_outlive_backward(backend, device):
+    layers = [nnkit.MHCBlock(nn.Identity(), 64, sinkhorn_iters=1, device=device) for _ in range(5)]
+    stack, x = nnkit.MHCStack(layers, recompute=5).requires_grad_(False), torch.randn(4, 4, 64, device=device)
+    layers[-1].scale.requires_grad_()
+
+    def loss_after_backward():
+        loss = stack(x).sum()
+        loss.backward()
+        return loss
+
+    assert live_bytes(loss_after_backward) < x.nbytes
+
+
 def test_auto_recompute_halves_what_32_blocks_hold(backend, device):
     layers = [nnkit.MHCBlock(nn.Identity(), 256, sinkhorn_iters=1, device=device) for _ in range(32)]
     x = torch.randn(2, 4, 256, device=device, requires_grad=True)
@@ -258,6 +271,8 @@ def test_fsdp_keeps_the_mhc_parameters_float32(tmp_path, backend, device):
         fully_shard(stack, mesh=mesh, mp_policy=MixedPrecisionPolicy(cast_forward_inputs=False))
         out = stack(x)
         out.backward(*upstream([out]))
+        with pytest.raises(TypeError, match="got a sharded DTensor"):
+            nnkit.SinkhornOptimizer([layers[0].sublayer.weight], 0.1)
         assert_same_bits([out, x.grad, layers[0].fn.grad.to_local()], expected[:3])
     finally:
         torch.distributed.destroy_process_group()

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import nnkit
@@ -16,6 +17,7 @@ from tests.harness import (
     example,
     kernel_cases,
     leaves,
+    map_tensors,
     prepare,
     run,
     tensors_in,
@@ -107,6 +109,23 @@ def test_compiles_to_one_graph(case, backend, device):
     compiled = torch.compile(lambda **arguments: case.op(**arguments), fullgraph=True, backend=compiler)
     for tokens in (7, 33):
         assert_matches_definition(case, example(case, device, (tokens,)), compiled)
+
+
+@cases_where(lambda case: case.differentiable and case.name in IMPLEMENTED)
+def test_kernels_refuse_derivatives_that_they_lack(case, triton_backend, device):
+    arguments = prepare(case, example(case, device, (1,)))
+    with pytest.raises(RuntimeError, match="create_graph=True needs"):
+        torch.autograd.grad(tensors_in(case.op(**arguments))[0].sum(), leaves(case, arguments)[0], create_graph=True)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="no forward-mode"):
+        case.op(**arguments)
+
+
+@cases_where(lambda case: case.differentiable and case.name in IMPLEMENTED)
+def test_fake_tensors_never_reach_a_kernel(case, triton_backend, device):
+    arguments = example(case, device, (1,))
+    with FakeTensorMode() as mode:
+        faked = tensors_in(case.op(**map_tensors(mode.from_tensor, arguments)))
+    assert [each.shape for each in faked] == [each.shape for each in tensors_in(case.definition(**arguments))]
 
 
 @kernel_cases

@@ -162,6 +162,20 @@ def test_a_bad_setting_is_refused_before_any_update(name, value):
     assert torch.equal(first, before) and not optimizer.state
 
 
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_gradient_that_is_not_finite_changes_nothing_on_a_cpu(fault):
+    params = [table(), table()]
+    optimizer = SinkhornOptimizer(params, 0.1)
+    train(optimizer, [0])
+    before = copy.deepcopy([params, optimizer.state_dict()["state"]])
+    params[1].grad[2, 1] = fault
+    with pytest.raises(ValueError, match="grad: expected finite rows"):
+        optimizer.step()
+    with pytest.raises(ValueError, match="grad: expected finite rows"):
+        nnkit.ops.sinkhorn_update(params[1], params[1].grad, optimizer.state[params[1]]["momentum_buffer"], 0.1)
+    assert_same_bits([params, optimizer.state_dict()["state"]], before)
+
+
 def test_a_backend_that_declines_one_parameter_updates_none(triton_backend, device):
     first = table(device)
     optimizer, before = SinkhornOptimizer([first, table(device, torch.float64)], 0.1), first.detach().clone()
@@ -191,6 +205,11 @@ def test_split_finds_the_tables():
     assert names(model, split_parameters(model, tables=[model["up"]])[0]) == ["engram.embed.weight", "up.weight"]
     with pytest.raises(ValueError, match="tables: expected modules of the model"):
         split_parameters(model, tables=[nn.Linear(2, 2)])
+
+
+def test_split_takes_no_hidden_layer_for_the_head():
+    model = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8))
+    assert names(model, split_parameters(model)[0]) == ["0.weight"]
 
 
 @pytest.mark.parametrize(("tied", "expected"), [(True, []), (False, ["lm_head.weight"])])

@@ -7,6 +7,7 @@ from nnkit import functional, ops
 from tests.cases import CASES
 from tests.cases.case import Maker
 from tests.harness import assert_same_bits, dissimilarity, run
+from tests.test_backend import run_python
 
 
 def direct_form(direction, steps, tau=1e-3, eps=1e-20):
@@ -45,11 +46,16 @@ def test_an_all_zero_gradient_moves_nothing(backend, device):
     assert not balanced(torch.zeros(5, 3, device=device)).any()
 
 
-@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
-def test_a_gradient_that_is_not_finite_shows_in_the_weight(fault, backend, device):
-    direction = torch.randn(6, 4, device=device)
-    direction[2, 1] = fault
-    assert balanced(direction)[2].isnan().all()
+@pytest.mark.gpu
+def test_a_gradient_that_is_not_finite_is_reported_on_a_gpu():
+    code = """
+import torch, nnkit
+weight = torch.ones(4, 16, device="cuda")
+nnkit.ops.sinkhorn_update(weight, weight / 0, torch.zeros_like(weight), 0.1, steps=1)
+torch.cuda.synchronize()
+"""
+    done = run_python(code)
+    assert done.returncode != 0 and "grad: expected finite rows" in done.stderr
 
 
 def test_the_direction_comes_from_the_unrounded_momentum(backend, device):

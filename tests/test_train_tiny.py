@@ -375,5 +375,5 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoint(train
     loss = train_tiny.Trainer.loss
     monkeypatch.setattr(train_tiny.Trainer, "loss", lambda self, batch: loss(self, batch) * math.nan)
     train("--steps 4 --checkpoint-every 1 --out run --resume", status=2)
-    assert "the loss is nan at step 3" in capsys.readouterr().err
+    assert "at step 3 the loss is nan" in capsys.readouterr().err
     assert len(metrics("run")) == len(checkpoint("run")["history"]) == 2

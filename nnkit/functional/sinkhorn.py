@@ -10,9 +10,11 @@ from torch import Tensor
 
 from nnkit.functional import _checks as check
 from nnkit.functional._precision import compute_dtype
+from nnkit.functional._values import require
 
 MOMENTUM_DTYPES = (torch.float32, torch.bfloat16, torch.float64)
 _WIDE_DTYPES = (torch.float32, torch.float64)
+_NOT_FINITE = "grad: expected finite rows, got one whose norm is NaN or infinite"
 _LOW_32_BITS = 2**32 - 1
 
 
@@ -137,12 +139,17 @@ def check_update_tensors(weight: Tensor, grad: Tensor, momentum_buffer: Tensor, 
             raise TypeError(f"weight: expected torch.bfloat16 when rounding_seed is given, got {weight.dtype}")
 
 
-def initial_row_scale(row_norm: Tensor, tau: float) -> Tensor:
-    """1 for a row whose norm exceeds tau times the mean, else 0.
+def check_gradient_values(grad: Tensor) -> None:
+    """On a CPU, refuse a gradient that is not finite before it reaches the momentum."""
+    if grad.is_cpu:
+        require(torch.linalg.vector_norm(grad, dim=-1, dtype=compute_dtype(grad)).isfinite(), _NOT_FINITE)
 
-    A row that is not finite gets NaN. Otherwise it would mask every row, and training would stall unseen.
-    """
-    return (row_norm > tau * row_norm.mean()) + 0 * row_norm
+
+def initial_row_scale(row_norm: Tensor, tau: float) -> Tensor:
+    """1 for a row whose norm exceeds tau times the mean, else 0."""
+    # One NaN would mask every row from here on, and training would stall unseen.
+    require(row_norm.isfinite(), _NOT_FINITE)
+    return (row_norm > tau * row_norm.mean()).to(row_norm.dtype)
 
 
 def rate_on(device: torch.device, lr: float | Tensor, dtype: torch.dtype) -> Tensor:
@@ -196,6 +203,7 @@ def sinkhorn_update(
     """
     check_update_settings(lr, momentum, nesterov, steps, tau, gamma, eps, weight_decay)
     check_update_tensors(weight, grad, momentum_buffer, rounding_seed)
+    check_gradient_values(grad)
     direction = sinkhorn_momentum_update(grad, momentum_buffer, momentum, nesterov)
     row_scale = initial_row_scale(torch.linalg.vector_norm(direction, dim=1), tau)
     col_scale = direction.new_ones(direction.shape[1])

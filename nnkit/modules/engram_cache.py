@@ -39,6 +39,9 @@ def check_cache(
         raise TypeError(f"cache: expected an EngramCache from this module's new_cache, got {type(cache).__name__}")
     check.tensor("cache.history", cache.history, (*batch, positions, features), dtypes=(dtype,), device=device)
     check.tensor("cache.document_ids", cache.document_ids, batch, dtypes=(torch.int64,), device=device)
+    # Forward has advanced the cache by the time that checkpointing repeats it, during backward.
+    if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+        raise ValueError("cache: expected None in checkpointed code, which would advance it twice, got a cache")
 
 
 def look_back(

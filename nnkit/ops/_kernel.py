@@ -3,12 +3,13 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from nnkit import backend as _backend
 
@@ -16,6 +17,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _KERNELS = Path(__file__).parents[1] / "kernels"
+_PLAIN = {Tensor, torch.nn.Parameter, int, float, bool, type(None)}
 
 # The kernel backends of each op that has any.
 IMPLEMENTED: dict[str, tuple[str, ...]] = {}
@@ -62,8 +64,8 @@ def kernel(
         custom_op.register_fake(lambda backend, *arguments: allocate_from(*arguments))
 
         def run(backend: str, *arguments: Any) -> Any:
-            # The dispatcher would triple the cost of a call, so only compiled graphs go through it.
-            if torch.compiler.is_compiling():
+            # The dispatcher would triple the cost of a call, so only what needs it goes through it.
+            if torch.compiler.is_compiling() or _has_subclass(arguments):
                 return custom_op(backend, *arguments)
             return launch(backend, *arguments)
 
@@ -71,6 +73,15 @@ def kernel(
         return run  # type: ignore[return-value]
 
     return decorate
+
+
+def _has_subclass(arguments: Sequence[Any]) -> bool:
+    """A fake, distributed or still arriving tensor has no memory of its own to hand to a kernel."""
+    for argument in arguments:
+        kind = type(argument)
+        if kind not in _PLAIN and (_has_subclass(argument) if kind is list else isinstance(argument, Tensor)):
+            return True
+    return False
 
 
 def _dense(argument: Any) -> Any:
@@ -98,9 +109,22 @@ def selector(op: str, *kernels: Any) -> Callable[..., str]:
         for tensor in tensors:
             if tensor.dtype == torch.float64:
                 limit = "the kernels take bfloat16, float16 and float32, got float64"
+        if forward_ad._current_level >= 0:
+            limit = "the kernels have no forward-mode derivative"
         return _backend._select(op, implemented, tensors[0].device, limit)
 
     return select
+
+
+def first_order(backward: Callable[..., R]) -> Callable[..., R]:
+    """Refuse to record a backward pass. torch's `once_differentiable` lets some second derivatives come out wrong."""
+
+    def guarded(ctx: Any, *grads: Tensor) -> R:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise RuntimeError('create_graph=True needs nnkit.use_backend("eager"), and stacks without recompute')
+        return backward(ctx, *grads)
+
+    return guarded
 
 
 def needs_grad(*tensors: Tensor) -> bool:

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nnkit.functional import gate as eager
-from nnkit.ops._kernel import floats, kernel, like, needs_grad, selector
+from nnkit.ops._kernel import first_order, floats, kernel, like, needs_grad, selector
 from nnkit.ops._limits import stream_limit
 
 
@@ -56,7 +55,7 @@ class _Gate(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, kv, weight_hidden, weight_embed, stats = ctx.saved_tensors
         grads = _gate_backward(ctx.backend, grad, x, kv, weight_hidden, weight_embed, stats, ctx.clamp_value)

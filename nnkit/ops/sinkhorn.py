@@ -120,6 +120,7 @@ def sinkhorn_update(
             rounding_seed=rounding_seed,
         )
 
+    eager.check_gradient_values(grad)
     # The kernel reads the rate from memory, so that a schedule neither recompiles nor freezes in a CUDA graph.
     rate = eager.rate_on(weight.device, lr, torch.float32)
     direction, row_norm = _momentum_update(backend, grad, momentum_buffer, float(momentum), nesterov)

@@ -9,7 +9,12 @@ from torch.optim.optimizer import ParamsT
 
 from nnkit import ops
 from nnkit.functional import _checks as check
-from nnkit.functional.sinkhorn import MOMENTUM_DTYPES, check_update_settings, check_update_tensors
+from nnkit.functional.sinkhorn import (
+    MOMENTUM_DTYPES,
+    check_gradient_values,
+    check_update_settings,
+    check_update_tensors,
+)
 from nnkit.ops.sinkhorn import select_update
 
 _FORMAT_VERSION = 1
@@ -90,6 +95,7 @@ class SinkhornOptimizer(torch.optim.Optimizer):
             else:
                 buffer = param.new_empty(0, dtype=group["momentum_dtype"])
             select_update(param, buffer)
+            check_gradient_values(param.grad._values() if param.grad.is_sparse else param.grad)
         with torch.no_grad():
             for index, group, param in updates:
                 self._update(index, group, param)
@@ -149,6 +155,8 @@ def _check_group(group: dict[str, Any]) -> None:
                 "nnkit.split_parameters(model) separates the tables from what another optimizer should train"
             )
         check.tensor(name, param, (..., "width"))
+        if hasattr(param, "device_mesh"):
+            raise TypeError(f"{name}: expected a table that is whole on this device, got a sharded DTensor")
         if group["stochastic_rounding"] and param.dtype == torch.float16:
             raise TypeError(f"{name}: expected bfloat16 or float32 with stochastic_rounding, got torch.float16")
 

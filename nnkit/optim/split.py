@@ -56,4 +56,6 @@ def _token_tables(model: nn.Module, memories: Iterable[nn.Module]) -> list[nn.Mo
     vocabularies = {embedding.weight.shape[0] for embedding in embeddings}
     linears = [(name, module) for name, module in named if isinstance(module, nn.Linear)]
     heads = [module for name, module in linears if name in _HEAD_NAMES and module.out_features in vocabularies]
-    return embeddings + (heads or [module for _, module in linears[-1:] if module.out_features in vocabularies])
+    # Where the vocabulary is as large as the model is wide, the last layer's size proves nothing.
+    telling = vocabularies - {embedding.weight.shape[1] for embedding in embeddings}
+    return embeddings + (heads or [module for _, module in linears[-1:] if module.out_features in telling])

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nnkit.functional import mhc as eager
 from nnkit.functional import stack as eager_stack
-from nnkit.ops._kernel import selector
+from nnkit.ops._kernel import first_order, selector
 from nnkit.ops._limits import stream_limit
 from nnkit.ops.mhc import _kernels as kernels
 from nnkit.ops.mhc.history import Block, History, Replay, eager_stack_with_history
@@ -58,7 +57,7 @@ class _Enter(torch.autograd.Function):
         return (wire, mixed, post, comb) if carried is None else (wire, mixed, post, comb, pre)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(
         ctx: Any, grad_out: Tensor, grad_mixed: Tensor, grad_post: Tensor, grad_comb: Tensor, *grad_carried_on: Tensor
     ) -> tuple[Tensor | None, ...]:
@@ -104,13 +103,13 @@ class _Border(torch.autograd.Function):
         return (x, mixed, post, comb) if carried is None else (x, mixed, post, comb, pre)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(
         ctx: Any, grad_out: Tensor, grad_mixed: Tensor, grad_post: Tensor, grad_comb: Tensor, *grad_carried_on: Tensor
     ) -> tuple[Tensor | None, ...]:
         fn, applied, comb, stats, scale, base, *history = ctx.saved_tensors
         backend, single_pass = ctx.settings.backend, len(grad_carried_on) > 0
-        x = history.pop() if ctx.keeps_x else ctx.replay.streams(history)
+        x, history = (history[-1], history[:-1]) if ctx.keeps_x else (ctx.replay.streams(history), history)
         *history, y, last_post, last_comb = history
         before = ctx.replay.streams(history)
         grad_pre = grad_carried_on[0] if single_pass else kernels.mix_coefficient_grad(backend, grad_mixed, x)
@@ -145,7 +144,7 @@ class _Leave(torch.autograd.Function):
         return kernels.post_forward(backend, y, before, post, comb)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         y, post, *history = ctx.saved_tensors
         grad = grad.contiguous()
@@ -194,6 +193,8 @@ def _run(
             history.advance(x, *update[2:])
         else:
             wire, mixed, post, comb, *pre = _Enter.apply(settings, x, *entry)
+        # The streams before need not outlive this point.
+        update = ()
         y, extra = eager.run_sublayer(sublayer, mixed)
         update, carried = (wire, x.detach(), y, post, comb), pre[0] if pre else None
         extras.append(extra)
@@ -240,7 +241,8 @@ def mhc_stack(
     backend = _select_stack(*tensors, limit=stream_limit(x.shape[-2], x.shape[-1], sinkhorn_iters))
     # Without gradients, a history would only hold on to memory.
     recompute = recompute if torch.is_grad_enabled() else None
-    if backend == "eager" and recompute is None:
+    # The compiler chooses for itself what to keep of the definition.
+    if backend == "eager" and (recompute is None or torch.compiler.is_compiling()):
         return eager_stack.mhc_stack(x, *lists, *numbers, pre=pre)
     blocks = list(zip(*lists, strict=True))
     if backend == "eager":

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nnkit.functional import mhc as eager
-from nnkit.ops._kernel import selector
+from nnkit.ops._kernel import first_order, selector
 from nnkit.ops._limits import stream_limit
 from nnkit.ops.mhc import _kernels as kernels
 
@@ -25,7 +24,7 @@ class _Sinkhorn(torch.autograd.Function):
         return kernels.sinkhorn_forward(backend, logits, iters, eps)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, kernels.sinkhorn_backward(ctx.backend, ctx.saved_tensors[0], grad, ctx.iters, ctx.eps), None, None
 
@@ -58,7 +57,7 @@ class _Coefficients(torch.autograd.Function):
         return pre, post, comb
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad_pre: Tensor, grad_post: Tensor, grad_comb: Tensor) -> tuple[Tensor | None, ...]:
         x, fn, scale, base, stats = ctx.saved_tensors
         grad_projection, x_factor, grad_scale, grad_base = kernels.coefficients_backward(
@@ -99,7 +98,7 @@ class _Head(torch.autograd.Function):
         return kernels.mix_forward(backend, x, pre)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, fn, scale, base, stats, pre = ctx.saved_tensors
         grad_pre = kernels.mix_coefficient_grad(ctx.backend, grad, x)

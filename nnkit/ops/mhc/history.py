@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nnkit.functional import mhc as eager
 from nnkit.functional._precision import compute_dtype
+from nnkit.ops._kernel import first_order
 from nnkit.ops.mhc import _kernels as kernels
 
 # fn, scale, base and the sublayer.
@@ -32,7 +32,9 @@ class Replay:
             # A compiled backward can share no state, so each Function replays for itself.
             return self._replay(history)[-1] if updates else history[0]
         if len(self.rebuilt) < updates:
-            self.rebuilt = self._replay(history)
+            self.rebuilt[:] = self._replay(history)
+            # Backward may stop short of the group's first block, as it does when that one is frozen.
+            torch.autograd.Variable._execution_engine.queue_callback(self.rebuilt.clear)
         # Backward only moves to earlier blocks, so later streams can go.
         del self.rebuilt[updates:]
         return self.rebuilt[-1] if updates else history[0]
@@ -78,21 +80,14 @@ class _Rerun(torch.autograd.Function):
         return function(wide, *saved[:count])
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         others, history = saved[: ctx.count], saved[ctx.count :]
-        inputs = (ctx.replay.streams(history).to(ctx.dtype), *others)
-        return None, None, None, *_pull_back(ctx.function, inputs, grads), *(None,) * len(history)
-
-
-def _pull_back(function: Callable[..., Any], inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Tensor]:
-    if torch.compiler.is_compiling():
-        return torch.func.vjp(function, *inputs)[1](grads)
-    # Outside the compiler, torch.func refuses to run under saved-tensor hooks such as checkpointing's.
-    with torch.enable_grad():
-        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-        return torch.autograd.grad(function(*inputs), inputs, grads)
+        inputs = [tensor.detach().requires_grad_() for tensor in (ctx.replay.streams(history).to(ctx.dtype), *others)]
+        with torch.enable_grad():
+            outputs = ctx.function(*inputs)
+        return None, None, None, *torch.autograd.grad(outputs, inputs, grads), *(None,) * len(history)
 
 
 def eager_stack_with_history(

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nnkit.functional import mhc as eager
-from nnkit.ops._kernel import selector
+from nnkit.ops._kernel import first_order, selector
 from nnkit.ops._limits import stream_limit
 from nnkit.ops.mhc import _kernels as kernels
 
@@ -23,7 +22,7 @@ class _Expand(torch.autograd.Function):
         return kernels.expand_forward(backend, x, streams)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, kernels.expand_backward(ctx.backend, grad), None
 
@@ -43,7 +42,7 @@ class _Mix(torch.autograd.Function):
         return kernels.mix_forward(backend, x, pre)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *kernels.mix_backward(ctx.backend, grad, *ctx.saved_tensors)
 
@@ -63,7 +62,7 @@ class _Post(torch.autograd.Function):
         return kernels.post_forward(backend, y, x, post, comb)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *kernels.post_backward(ctx.backend, grad, *ctx.saved_tensors)
 

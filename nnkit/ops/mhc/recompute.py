@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nnkit.functional import stack as eager
-from nnkit.ops._kernel import selector
+from nnkit.ops._kernel import first_order, selector
 from nnkit.ops._limits import stream_limit
 from nnkit.ops.mhc import _kernels as kernels
 
@@ -29,7 +28,7 @@ class _Recompute(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved, layers = ctx.saved_tensors, ctx.layers
         pres, updates, streams = saved[:layers], saved[layers : ctx.count], saved[ctx.count :]
