@@ -86,7 +86,8 @@ def _gate(
             if stats_ptr is not None:
                 stats = (dot, gate, rstd_x, rstd_key)
                 for i in tl.static_range(4):
-                    tl.store(stats_ptr + row * 4 + i, stats[i], live & (block == 0))
+                    # Triton 3.9's interpreter makes integers of `live & (block == 0)`, and refuses them as a mask.
+                    tl.store(stats_ptr + row * 4 + i, stats[i], tl.where(block == 0, live, False))
 
 
 def phases(x: Tensor, tile: Tile, terms: int) -> tuple[tuple[int, ...], Tensor | None]:
