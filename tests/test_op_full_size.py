@@ -25,6 +25,9 @@ def test_model_widths(case, width, triton_backend, device):
 @cases_where(lambda case: case in WIDE_CASES and case.per_token)
 def test_more_than_2_to_the_31_elements(case, triton_backend, device):
     sizes, tail = (case.shapes[0].sizes if case.shapes else case.example) | {"width": 4096}, 64
+    if "layers" in sizes:
+        # Each layer takes about 20 GB more.
+        sizes["layers"] = 1
     arguments = case.inputs(Maker((2**17 + tail,), torch.bfloat16, device), **sizes)
     own = [name for name in case.per_token if name in arguments]
 
