@@ -53,6 +53,7 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+@functools.cache
 def row_tile(width: int, columns: int, elements: int, warps: int = 4, stages: int = 1, occupancy: int = 1) -> Tile:
     """A tile of `elements` values and at most `columns` columns. Narrow rows are taken several at a time."""
     columns = min(columns, max(power_of_two(width), 16))

@@ -149,9 +149,8 @@ def border_forward(
     return like(x), _one_stream(x), _stats(x, fn), _per_stream(x), _per_stream(x), _per_pair(x)
 
 
-@kernel("mhc.project_backward")
+@kernel("mhc.border_backward")
 def border_backward(
-    x: Tensor,
     grad_projection: Tensor,
     fn: Tensor,
     x_factor: Tensor,
@@ -166,14 +165,8 @@ def border_backward(
     carried: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The outputs of `project_backward`, then the gradients of y, last_post, last_comb and, if `carried`, pre."""
-    return (
-        like(x),
-        like(fn),
-        like(y),
-        _per_stream(x),
-        _per_pair(x),
-        floats(x, *x.shape[:-2], x.shape[-2] if carried else 0),
-    )
+    grad_pre = floats(before, *before.shape[:-2], before.shape[-2] if carried else 0)
+    return like(before), like(fn), like(y), like(last_post), like(last_comb), grad_pre
 
 
 @kernel("mhc.multilayer_recompute")

@@ -20,7 +20,9 @@ from nnkit.ops.mhc.history import Block, History, Replay, eager_stack_with_histo
 
 _BLOCK_KERNELS = (kernels.enter_forward, kernels.coefficients_backward, kernels.project_backward, kernels.post_forward)
 _select_block = selector("mhc_block", *_BLOCK_KERNELS, kernels.mix_forward)
-_select_stack = selector("mhc_stack", *_BLOCK_KERNELS, kernels.mix_forward, kernels.multilayer_recompute)
+_select_stack = selector(
+    "mhc_stack", *_BLOCK_KERNELS, kernels.mix_forward, kernels.border_backward, kernels.multilayer_recompute
+)
 
 # The streams, the carried mix, and each sublayer's extras or None.
 _Outputs = tuple[Tensor, Tensor | None, list[tuple[Any, ...] | None]]
@@ -97,6 +99,8 @@ class _Border(torch.autograd.Function):
         x, mixed, stats, pre, post, comb = kernels.border_forward(
             settings.backend, before, y, last_post, last_comb, carried, fn, scale, base, *settings[1:]
         )
+        # Only the gradient of the block's own mix reads x.
+        keeps_x = keeps_x and carried is None
         ctx.settings, ctx.replay, ctx.keeps_x = settings, replay, keeps_x
         own = (fn, pre if carried is None else carried, comb, stats, scale, base)
         ctx.save_for_backward(*own, *history, y, last_post, last_comb, *((x,) if keeps_x else ()))
@@ -109,15 +113,19 @@ class _Border(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         fn, applied, comb, stats, scale, base, *history = ctx.saved_tensors
         backend, single_pass = ctx.settings.backend, len(grad_carried_on) > 0
-        x, history = (history[-1], history[:-1]) if ctx.keeps_x else (ctx.replay.streams(history), history)
+        kept_x = history.pop() if ctx.keeps_x else None
+        if single_pass:
+            grad_pre = grad_carried_on[0]
+        else:
+            x = ctx.replay.streams(history) if kept_x is None else kept_x
+            grad_pre = kernels.mix_coefficient_grad(backend, grad_mixed, x)
         *history, y, last_post, last_comb = history
         before = ctx.replay.streams(history)
-        grad_pre = grad_carried_on[0] if single_pass else kernels.mix_coefficient_grad(backend, grad_mixed, x)
         grad_projection, x_factor, *grad_small = _coefficient_grads(
-            ctx, (stats, scale, base), grad_pre, grad_post, grad_comb, x.shape[-1]
+            ctx, (stats, scale, base), grad_pre, grad_post, grad_comb, y.shape[-1]
         )
         grad_x, grad_fn, *grad_update, grad_carried = kernels.border_backward(
-            *(backend, x, grad_projection, fn, x_factor, applied, grad_mixed, comb, grad_out),
+            *(backend, grad_projection, fn, x_factor, applied, grad_mixed, comb, grad_out),
             *(y, before, last_post, last_comb, single_pass),
         )
         grads = (grad_x, None, *grad_update, grad_carried if single_pass else None, grad_fn, *grad_small)

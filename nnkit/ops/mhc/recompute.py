@@ -41,9 +41,10 @@ class _Recompute(torch.autograd.Function):
             if grad_next is not None:
                 y, post, comb = updates[3 * layer : 3 * layer + 3]
                 grad_y, unmixed, *small = kernels.post_backward(ctx.backend, grad_next, y, streams[layer], post, comb)
-                total, grad_updates = total + unmixed, [grad_y, *small, *grad_updates]
+                total += unmixed
+                grad_updates = [grad_y, *small, *grad_updates]
             grad_pres = [grad_pre, *grad_pres]
-            grad_next = (total + grads[layers + layer - 1] if layer else total).to(grad_x.dtype)
+            grad_next = (total.add_(grads[layers + layer - 1]) if layer else total).to(grad_x.dtype)
         return None, None, grad_next, *grad_pres, *grad_updates
 
 

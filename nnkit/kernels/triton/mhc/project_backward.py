@@ -2,7 +2,8 @@
 
     grad_xᵢ = grad_projection·fnᵢ + x_factor·xᵢ + preᵢ·grad_mixed + Σⱼ comb[i, j]·grad_outⱼ
 
-A program keeps a few columns of fn and of its gradient, and walks over the tokens.
+A program keeps a few columns of fn and of its gradient, and walks over the tokens. At a border between blocks, where
+x = mhc_post(y, before, last_post, last_comb), the same pass also gives that update's gradients.
 """
 
 from torch import Tensor
@@ -10,15 +11,24 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, narrow_for_reuse, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, row_tile, share_rows
-from nnkit.kernels.triton.mhc.products import add_product, back_project, is_tuned, padded_mixes, precision, split_wide
+from nnkit.kernels.triton.launch import Tile, cdiv, share_rows
+from nnkit.kernels.triton.mhc.products import (
+    add_product,
+    back_project,
+    group_columns,
+    group_size,
+    grouped,
+    is_tuned,
+    padded_mixes,
+    precision,
+    split_wide,
+)
 from nnkit.kernels.triton.mhc.streams import (
     add_unmixed,
     load_coefficients,
     load_each,
     next_stream,
-    store_dots,
-    sum_splits,
+    store_many_dots,
     tile_dots,
     weighted_sum,
     zeros_each,
@@ -51,6 +61,7 @@ def _project_backward(
     WIDTH: tl.constexpr,
     MIXES: tl.constexpr,
     PADDED_MIXES: tl.constexpr,
+    GROUP: tl.constexpr,
     PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -59,13 +70,15 @@ def _project_backward(
     DTYPE: tl.constexpr = grad_x_ptr.dtype.element_ty
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     mix = tl.arange(0, PADDED_MIXES)[None, :]
-    fn_at, fn_mask = mix * (STREAMS * WIDTH) + column[:, None], (mix < MIXES) & (column < WIDTH)[:, None]
+    GROUPS: tl.constexpr = STREAMS // GROUP
+    fn_column, real = group_columns(tl.program_id(0) * COLUMNS, GROUP, WIDTH, COLUMNS)
+    fn_at, fn_mask = mix * (STREAMS * WIDTH) + fn_column[:, None], (mix < MIXES) & real[:, None]
     # With more streams, a program's share of fn does not fit on the chip.
     KEEPS_FN: tl.constexpr = STREAMS <= 4
     if KEEPS_FN:
-        kept_fn = load_each(fn_ptr + fn_at, fn_mask, STREAMS, WIDTH)
+        kept_fn = load_each(fn_ptr + fn_at, fn_mask, GROUPS, GROUP * WIDTH)
 
-    grad_fn = zeros_each(STREAMS, COLUMNS, PADDED_MIXES)
+    grad_fn = zeros_each(GROUPS, GROUP * COLUMNS, PADDED_MIXES)
     for step in tl.range(steps, num_stages=STAGES):
         token = tile_rows(step * tl.num_programs(1) + tl.program_id(1), ROWS)
         live = token < tokens
@@ -73,19 +86,19 @@ def _project_backward(
         mask = live & (column < WIDTH)[None, :]
         grad_projection = load(grad_projection_ptr + token * MIXES + mix, live & (mix < MIXES))
         through_fn = ()
-        for i in tl.static_range(STREAMS):
-            fn = kept_fn[i] if KEEPS_FN else load(fn_ptr + fn_at + i * WIDTH, fn_mask)
-            through_fn += (back_project(grad_projection, fn, PRECISION),)
+        for i in tl.static_range(GROUPS):
+            fn = kept_fn[i] if KEEPS_FN else load(fn_ptr + fn_at + i * GROUP * WIDTH, fn_mask)
+            through_fn += back_project(grad_projection, fn, GROUP, PRECISION)
 
         if y_ptr is not None:
             y = load(y_ptr + single_at, mask)
             before = load_each(before_ptr + at, mask, STREAMS, WIDTH)
-            last_post = load_coefficients(last_post_ptr, token, live, STREAMS)
-        if x_ptr is None:
-            last_comb = load_coefficients(last_comb_ptr, token, live, STREAMS * STREAMS)
+            last_post = load_coefficients(last_post_ptr, token, live, STREAMS, STAGES)
+            last_comb = load_coefficients(last_comb_ptr, token, live, STREAMS * STREAMS, STAGES)
         stored, x = (), ()
         for i in tl.static_range(STREAMS):
-            if x_ptr is None:
+            if y_ptr is not None:
+                # Making x again, to the same bits, is faster than reading it.
                 stored += (narrow_for_reuse(next_stream(y, before, last_post, last_comb, i), DTYPE),)
             else:
                 stored += (tl.load(x_ptr + at + i * WIDTH, mask, other=0.0),)
@@ -93,10 +106,10 @@ def _project_backward(
         x_factor = load(x_factor_ptr + token, live)
         if grad_mixed_ptr is not None:
             grad_mixed = load(grad_mixed_ptr + single_at, mask)
-            pre = load_coefficients(pre_ptr, token, live, STREAMS)
+            pre = load_coefficients(pre_ptr, token, live, STREAMS, STAGES)
         if grad_out_ptr is not None:
             grad_out = load_each(grad_out_ptr + at, mask, STREAMS, WIDTH)
-            comb = load_coefficients(comb_ptr, token, live, STREAMS * STREAMS)
+            comb = load_coefficients(comb_ptr, token, live, STREAMS * STREAMS, STAGES)
 
         grad_x = ()
         for i in tl.static_range(STREAMS):
@@ -114,63 +127,52 @@ def _project_backward(
             dots = tile_dots(before + (y,), grad_x)
             if DOTS > STREAMS * (STREAMS + 1):
                 dots += tile_dots((grad_mixed,), x)
-            store_dots(dots_ptr + (token * tl.num_programs(0) + tl.program_id(0)) * DOTS, dots, live)
+            store_many_dots(dots_ptr + (token * tl.num_programs(0) + tl.program_id(0)) * DOTS, dots, live)
 
         terms = split_wide(grad_projection, DTYPE)
-        updated = ()
-        for i in tl.static_range(STREAMS):
+        operands, updated = grouped(stored, GROUP), ()
+        for i in tl.static_range(GROUPS):
             accumulated = grad_fn[i]
             for term in tl.static_range(len(terms)):
-                accumulated = add_product(accumulated, tl.trans(stored[i]), terms[term], PRECISION)
+                accumulated = add_product(accumulated, tl.trans(operands[i]), terms[term], PRECISION)
             updated += (accumulated,)
         grad_fn = updated
 
     partials = partials_ptr + tl.program_id(1).to(tl.int64) * (MIXES * STREAMS * WIDTH)
-    for i in tl.static_range(STREAMS):
-        tl.store(partials + fn_at + i * WIDTH, grad_fn[i], fn_mask)
+    for i in tl.static_range(GROUPS):
+        tl.store(partials + fn_at + i * GROUP * WIDTH, grad_fn[i], fn_mask)
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["dots_ptr"])
-def _sum_dots(
-    dots_ptr: tl.tensor,
-    grad_comb_ptr: tl.tensor,
-    grad_post_ptr: tl.tensor,
-    grad_pre_ptr: tl.tensor,
-    tokens: int,
-    DOTS: tl.constexpr,
-    STREAMS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    CELLS: tl.constexpr = STREAMS * STREAMS
-    token, slot = tile_rows(tl.program_id(0), ROWS), tl.arange(0, COLUMNS)[None, :]
-    mask = (token < tokens) & (slot < DOTS)
-    total = sum_splits(dots_ptr, token, slot, mask, SPLITS, DOTS)
-    tl.store(grad_comb_ptr + token * CELLS + slot, total, mask & (slot < CELLS))
-    stream = slot - CELLS
-    tl.store(grad_post_ptr + token * STREAMS + stream, total, mask & (stream >= 0) & (stream < STREAMS))
-    if DOTS > CELLS + STREAMS:
-        tl.store(grad_pre_ptr + token * STREAMS + stream - STREAMS, total, mask & (stream >= STREAMS))
-
-
-def _tile(x: Tensor, mixes: int, across_border: bool) -> Tile:
+def _tile(x: Tensor, mixes: int) -> Tile:
     if not is_tuned(x):
         return Tile(16, 32 if mixes <= 32 else 16, 4 if mixes <= 16 else 8, 1, 2)
     return Tile(16, 64, 4, 3, 2)
 
 
-def _launch(streams_like: Tensor, grad_fn: Tensor, tile: Tile, inputs: tuple, border: tuple, dots: int) -> None:
-    (streams, width), mixes = streams_like.shape[-2:], grad_fn.shape[0]
-    tokens, blocks = streams_like.shape[:-2].numel(), cdiv(width, tile.columns)
-    programs, steps = share_rows(tokens, tile, grad_fn.device, blocks)
+def launch(
+    inputs: tuple[Tensor | None, ...],
+    grad_x: Tensor,
+    grad_fn: Tensor,
+    border: tuple[Tensor, ...] | None = None,
+    dot_count: int = 0,
+) -> Tensor | None:
+    """`inputs` are those of `project_backward`, and `border` is y, before, last_post, last_comb and grad_y.
+
+    At a border, returns the partial sums [T, splits, dot_count] of the coefficients' gradients.
+    """
+    (streams, width), mixes = grad_x.shape[-2:], grad_fn.shape[0]
+    tokens, tile = grad_x.shape[:-2].numel(), _tile(grad_x, mixes)
+    splits = cdiv(width, tile.columns)
+    programs, steps = share_rows(tokens, tile, grad_fn.device, splits)
     partials = grad_fn.new_empty(programs, *grad_fn.shape)
-    _project_backward[(blocks, programs)](
-        *(*inputs, streams_like, partials, *border, tokens, steps),
-        *(dots, streams, width, mixes, padded_mixes(mixes), precision(streams_like), tile.stages),
+    dots = grad_fn.new_empty(tokens, splits, dot_count) if border else None
+    _project_backward[(splits, programs)](
+        *(*inputs, grad_x, partials, *(border or (None,) * 5), dots, tokens, steps),
+        *(dot_count, streams, width, mixes, padded_mixes(mixes), group_size(grad_x), precision(grad_x), tile.stages),
         **tile.options(),
     )
     sum_partials(partials, grad_fn)
+    return dots
 
 
 def project_backward(
@@ -185,37 +187,4 @@ def project_backward(
     grad_x: Tensor,
     grad_fn: Tensor,
 ) -> None:
-    inputs = (x, grad_projection, fn, x_factor, pre, grad_mixed, comb, grad_out)
-    _launch(grad_x, grad_fn, _tile(x, fn.shape[0], across_border=False), inputs, (None,) * 6, 0)
-
-
-def border_backward(
-    x: Tensor | None,
-    grad_projection: Tensor,
-    fn: Tensor,
-    x_factor: Tensor,
-    pre: Tensor,
-    grad_mixed: Tensor,
-    comb: Tensor,
-    grad_out: Tensor,
-    y: Tensor,
-    before: Tensor,
-    last_post: Tensor,
-    last_comb: Tensor,
-    carried: bool,
-    grad_x: Tensor,
-    grad_fn: Tensor,
-    grad_y: Tensor,
-    grad_post: Tensor,
-    grad_comb: Tensor,
-    grad_pre: Tensor,
-) -> None:
-    (streams, width), tokens, tile = before.shape[-2:], x_factor.numel(), _tile(before, fn.shape[0], across_border=True)
-    count, splits = streams * (streams + 1 + carried), cdiv(width, tile.columns)
-    dots = fn.new_empty(tokens, splits, count)
-    inputs = (x, grad_projection, fn, x_factor, pre, grad_mixed, comb, grad_out)
-    _launch(grad_x, grad_fn, tile, inputs, (y, before, last_post, last_comb, grad_y, dots), count)
-    sums = row_tile(count, 128, 128)
-    _sum_dots[(cdiv(tokens, sums.rows),)](
-        dots, grad_comb, grad_post, grad_pre, tokens, count, streams, splits, **sums.options()
-    )
+    launch((x, grad_projection, fn, x_factor, pre, grad_mixed, comb, grad_out), grad_x, grad_fn)

@@ -17,9 +17,28 @@ def load_each(pointers: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr, STRIDE:
 
 
 @triton.jit
-def load_coefficients(pointer: tl.tensor, token: tl.tensor, live: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The COUNT values that each token [ROWS, 1] owns."""
-    return load_each(pointer + token * COUNT, live, COUNT, 1)
+def quarters(values: tl.tensor) -> tl.tuple:
+    """The four slices of [rows, columns, 2, 2], in row-major order."""
+    even, odd = tl.split(values)
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def load_coefficients(
+    pointer: tl.tensor, token: tl.tensor, live: tl.tensor, COUNT: tl.constexpr, STAGES: tl.constexpr = 1
+) -> tl.tuple:
+    """The COUNT values that each token [ROWS, 1] owns, in a loop of STAGES pipeline stages."""
+    if STAGES > 1 and COUNT % 4 == 0:
+        # A pipeline copies every load through shared memory, and four values cost it as much as one.
+        values = ()
+        for first in tl.static_range(0, COUNT, 4):
+            four = load(pointer + token * COUNT + first + tl.arange(0, 4)[None, :], live)
+            values += quarters(tl.reshape(four, (token.shape[0], 1, 2, 2)))
+    else:
+        values = load_each(pointer + token * COUNT, live, COUNT, 1)
+    return values
 
 
 @triton.jit
@@ -86,6 +105,27 @@ def store_dots(pointers: tl.tensor, dots: tl.tuple, live: tl.tensor) -> None:
         for i in tl.static_range(first, first + LANES if first + LANES < len(dots) else len(dots)):
             packed = tl.where(lane == i - first, tl.sum(dots[i], 1, keep_dims=True), packed)
         tl.store(pointers + first + lane, packed, live & (first + lane < len(dots)))
+
+
+@triton.jit
+def store_many_dots(pointers: tl.tensor, dots: tl.tuple, live: tl.tensor) -> None:
+    """`store_dots` for up to 32 lanes, in under one shuffle a dot.
+
+    In each round a lane hands half of its dots to a partner, and adds the partner's share of the rest.
+    """
+    LANES: tl.constexpr = dots[0].shape[1]
+    COUNT: tl.constexpr = len(dots)
+    lane = tl.arange(0, LANES)[None, :]
+    for bit in tl.static_range(5):
+        if 1 << bit < LANES:
+            upper, partner = (lane >> bit) % 2 == 1, tl.broadcast_to(lane ^ (1 << bit), dots[0].shape)
+            halved = ()
+            for i in tl.static_range(0, len(dots), 2):
+                even, odd = dots[i], dots[i + 1 if i + 1 < len(dots) else i]
+                halved += (tl.where(upper, odd, even) + tl.gather(tl.where(upper, even, odd), partner, 1),)
+            dots = halved
+    for i in tl.static_range(len(dots)):
+        tl.store(pointers + i * LANES + lane, dots[i], live & (i * LANES + lane < COUNT))
 
 
 @triton.jit
