@@ -182,6 +182,17 @@ def test_identity_init_starts_as_a_plain_residual(streams, backend, device):
     torch.testing.assert_close(x, plain.unsqueeze(1).expand_as(x), rtol=1e-5, atol=1e-5)
 
 
+def test_identity_init_is_within_a_rounding_step_in_bfloat16(backend, device):
+    x = torch.randn(3, 64, device=device, dtype=torch.bfloat16)
+    out = nnkit.MHCBlock(nn.Tanh(), 64, init="identity", device=device)(nnkit.MHCExpand()(x))
+    torch.testing.assert_close(out, (x + x.tanh()).unsqueeze(1).expand_as(out), rtol=2**-7, atol=0)
+
+
+def test_identity_init_refuses_an_eps_above_a_streams_share():
+    with pytest.raises(ValueError, match=r"eps: expected a number in \[0, 0.1\)"):
+        nnkit.MHCBlock(nn.Tanh(), 8, eps=0.2, init="identity")
+
+
 def test_training_separates_the_streams_after_identity_init():
     blocks = [nnkit.MHCBlock(nn.Linear(8, 8), 8, init="identity") for _ in range(3)]
     model, x, target = nn.Sequential(nnkit.MHCExpand(), *blocks), torch.randn(16, 8), torch.randn(16, 8)

@@ -103,6 +103,17 @@ def test_wrapped_and_hooked_blocks_are_called_as_modules(single_pass, backend, d
     assert called == ["hook", "subclass"] and [layer.sublayer.calls for layer in layers] == [3, 2, 2]
 
 
+def test_a_block_with_its_own_call_is_called():
+    class Counting(nnkit.MHCBlock):
+        def __call__(self, *args, **kwargs):
+            calls.append(self)
+            return super().__call__(*args, **kwargs)
+
+    block, calls = Counting(nn.Tanh(), WIDTH), []
+    nnkit.MHCStack([block])(streams("cpu"))
+    assert calls == [block]
+
+
 @pytest.mark.parametrize("single_pass", [False, True])
 @pytest.mark.parametrize("recompute", [2, "auto", 9])
 def test_recompute_changes_no_gradient_and_reruns_no_sublayer(single_pass, recompute, backend, device):
@@ -226,6 +237,10 @@ def test_mistakes_are_refused_before_a_layer_runs():
         (lambda: stack(x, pre=x[..., 0]), "only a single_pass stack"),
         (lambda: nnkit.MHCStack([layers[0], nnkit.MHCBlock(nn.Tanh(), 5)])(x), r"expected shape \[..., 4, 5\]"),
         (lambda: nnkit.MHCStack([layers[0], pair], single_pass=True)(x), r"layers\[1\]: expected at most one MHCBlock"),
+        (lambda: nnkit.MHCStack([layers[0], pair[:1]], single_pass=True), r"layers\[1\]: expected a wrapper that"),
+        (lambda: nnkit.MHCStack([layers[0], nn.Tanh(), *blocks(1, "meta")])(x), "x: expected a tensor on meta"),
+        (lambda: nnkit.MHCStack(layers[0]), "layers: expected an iterable of modules, got MHCBlock"),
+        (lambda: nnkit.MHCStack([torch.tanh]), r"layers\[0\]: expected an nn.Module"),
         (lambda: nnkit.MHCStack(layers, recompute=0), "recompute: expected at least 1"),
         (lambda: nnkit.MHCStack(layers, recompute=True), "recompute: expected an int"),
         (lambda: nnkit.MHCStack(layers, recompute="all"), "recompute: expected one of 'auto'"),
@@ -253,6 +268,18 @@ def test_amax_gain_is_that_of_the_product_of_the_combs(backend, device):
     assert gain == pytest.approx([product.sum(dim).amax(-1).mean().item() for dim in (-1, -2)], rel=1e-5)
     with pytest.raises(ValueError, match="expected it to run an MHCBlock"):
         nnkit.amax_gain(nn.Tanh(), x)
+
+
+def test_amax_gain_undoes_what_evaluation_mode_did():
+    class Merging(nn.Tanh):
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    model = nn.Sequential(nnkit.MHCBlock(Merging(), WIDTH), Merging()).train()
+    model[1].eval()
+    nnkit.amax_gain(model, streams("cpu"))
+    assert [(each.training, each.merged) for each in (model[0].sublayer, model[1])] == [(True, False), (False, True)]
 
 
 def test_fsdp_keeps_the_mhc_parameters_float32(tmp_path, backend, device):

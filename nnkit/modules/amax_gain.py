@@ -39,8 +39,9 @@ def amax_gain(model: nn.Module, /, *args: Any, **kwargs: Any) -> AmaxGain:
         product = comb.mT if product is None else (comb.unsqueeze(-1) * product.to(comb.device).unsqueeze(-2)).sum(-3)
 
     with contextlib.ExitStack() as undo:
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
+        # Undone in reverse, so parents come first. `train` may do more than set the flag, such as unmerge an adapter.
+        for module in reversed(list(model.modules())):
+            undo.callback(module.train, module.training)
             if isinstance(module, MHCBlock):
                 undo.enter_context(module.register_forward_pre_hook(multiply, with_kwargs=True))
         model.eval()

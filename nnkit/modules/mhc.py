@@ -99,6 +99,9 @@ class MHCBlock(_Mixer):
             raise TypeError(f"sublayer: expected a module or function, got {type(sublayer).__name__}")
         check.integer("sinkhorn_iters", sinkhorn_iters)
         check.choice("init", init, ("paper", "identity"))
+        if init == "identity":
+            # pre is at least eps, and must reach the last stream's share.
+            check.number("eps", eps, high=2 / (streams * (streams + 1)), open_high=True)
         self.sublayer, self.sinkhorn_iters, self.init = sublayer, sinkhorn_iters, init
         self.reset_parameters()
 

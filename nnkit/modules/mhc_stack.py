@@ -1,5 +1,6 @@
 """MHCStack: a run of mHC blocks, fused across their borders."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ class MHCStack(nn.Module):
 
     `single_pass=True` is DeepSeek-V4.1's dataflow: each sublayer's input is mixed by the pre of the block before.
     `recompute=R` keeps the streams of one block in R for backward and rebuilds the rest, without running
-    a sublayer again. "auto" takes the R that needs the least memory.
+    a sublayer again. "auto" takes an R near that of the least peak memory.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class MHCStack(nn.Module):
             check.choice("recompute", recompute, ("auto",))
         elif recompute is not None:
             check.integer("recompute", recompute)
-        self.layers, self.single_pass, self.recompute = nn.ModuleList(layers), single_pass, recompute
+        self.layers, self.single_pass, self.recompute = _as_modules(layers, single_pass), single_pass, recompute
 
     def reset_parameters(self) -> None:
         """There are none besides those of the layers, which have their own reset."""
@@ -86,7 +87,9 @@ class MHCStack(nn.Module):
         check.tensor("x", x, (..., "streams", "width"))
         for position, layer in enumerate(self.layers):
             if isinstance(layer, MHCBlock):
-                check.tensor("x", x, (..., layer.streams, layer.hidden_size))
+                # A hook may yet fetch offloaded parameters.
+                device = layer.fn.device if _is_plain(layer) else None
+                check.tensor("x", x, (..., layer.streams, layer.hidden_size), device=device)
             elif self.single_pass and (count := _block_count(layer)) > 1:
                 raise ValueError(f"layers[{position}]: expected at most one MHCBlock in a single pass, got {count}")
         if pre is not None:
@@ -104,7 +107,7 @@ class MHCStack(nn.Module):
     def _group_size(self, x: Tensor) -> int | None:
         if not isinstance(self.recompute, str):
             return self.recompute
-        # Minimises the kept streams, n·L/R, plus the (n + 2)·R rows that one group rebuilds.
+        # The mHC paper's rule. It weighs the kept streams, n·L/R, against (n + 2)·R rows for the group in backward.
         streams, blocks = int(x.shape[-2]), sum(isinstance(layer, MHCBlock) for layer in self.layers)
         return max(round(math.sqrt(streams * blocks / (streams + 2))), 1)
 
@@ -113,6 +116,22 @@ class MHCStack(nn.Module):
 
 
 _Call = tuple[nn.Module, Mapping[str, Any]]
+
+
+def _as_modules(layers: Iterable[nn.Module], single_pass: bool) -> nn.ModuleList:
+    if not isinstance(layers, Iterable):
+        raise TypeError(f"layers: expected an iterable of modules, got {type(layers).__name__}")
+    modules = nn.ModuleList()
+    for position, layer in enumerate(layers):
+        name, kind = f"layers[{position}]", type(layer).__name__
+        if not isinstance(layer, nn.Module):
+            raise TypeError(f"{name}: expected an nn.Module, got {kind}")
+        if single_pass and _block_count(layer) == 1:
+            arguments = inspect.signature(layer.forward).parameters.values()
+            if not any(each.name == "carried_mix" or each.kind is each.VAR_KEYWORD for each in arguments):
+                raise TypeError(f"{name}: expected a wrapper that passes `carried_mix` on to its block, got {kind}")
+        modules.append(layer)
+    return modules
 
 
 def _runs(calls: Sequence[_Call]) -> list[tuple[tuple[int, float, float] | None, list[_Call]]]:
@@ -133,7 +152,9 @@ def _runs(calls: Sequence[_Call]) -> list[tuple[tuple[int, float, float] | None,
 
 def _is_plain(block: MHCBlock) -> bool:
     """Whether calling the block would run MHCBlock.forward and nothing else."""
-    replaced = type(block).forward is not MHCBlock.forward or "forward" in block.__dict__
+    # transformers' checkpointing layers override __call__.
+    overridden = type(block).forward is not MHCBlock.forward or type(block).__call__ is not MHCBlock.__call__
+    replaced = overridden or "forward" in block.__dict__
     hooked = any(getattr(block, hooks) or getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
     return not (replaced or hooked or block._compiled_call_impl is not None)
 
