@@ -219,7 +219,7 @@ def test_decoding_under_a_cuda_graph_has_the_bits_of_a_large_batch(single_pass, 
         assert_same_bits(outputs, [each[-tokens:] for each in expected])
 
 
-@pytest.mark.parametrize("settings", [{"single_pass": True}, {"recompute": "auto"}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"single_pass": True}, {"recompute": "auto"}, {"recompute": 2}], ids=str)
 def test_compiles_with_arguments_extras_and_other_layers(settings, backend, device):
     layers = [lively_block(nn.Softsign(), WIDTH, device, sinkhorn_iters=2) for _ in range(3)]
     stack, x = nnkit.MHCStack([*layers[:2], nn.Tanh(), layers[2]], **settings), streams(device)

@@ -56,7 +56,9 @@ def test_every_dtype(case, dtype, triton_backend, device):
 @pytest.mark.parametrize("streams", [1, 2, 3, 5, 6, 7, 8])
 def test_every_stream_count(case, streams, triton_backend, device):
     sizes = case.example | {"streams": streams} | ({"width": 40} if "width" in case.example else {})
-    assert_matches_definition(case, case.inputs(Maker((3,), torch.bfloat16, device), **sizes))
+    # One stream has one coefficient a token, and three values are too few to compare two rounding errors by.
+    tokens = 32 if streams == 1 else 3
+    assert_matches_definition(case, case.inputs(Maker((tokens,), torch.bfloat16, device), **sizes))
 
 
 @cases_where(lambda case: case.name in IMPLEMENTED and "width" in case.example)

@@ -113,7 +113,7 @@ class _Border(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         fn, applied, comb, stats, scale, base, *history = ctx.saved_tensors
         backend, single_pass = ctx.settings.backend, len(grad_carried_on) > 0
-        kept_x = history.pop() if ctx.keeps_x else None
+        kept_x, history = (history[-1], history[:-1]) if ctx.keeps_x else (None, history)
         if single_pass:
             grad_pre = grad_carried_on[0]
         else:
