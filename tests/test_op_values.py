@@ -31,7 +31,9 @@ LEADS = st.sampled_from([(5,), (), (1,), (2, 3), (2, 1, 9), (70,)])
 
 
 def test_every_op_has_a_case_and_its_definitions_signature():
-    assert set(CASES) == set(nnkit.ops.__all__) == set(nnkit.functional.__all__)
+    public = {case.name for case in CASES.values() if not case.private}
+    assert public == set(nnkit.ops.__all__) == set(nnkit.functional.__all__)
+    assert set(IMPLEMENTED) <= set(CASES)
     for case in CASES.values():
         assert inspect.signature(case.op) == inspect.signature(case.definition), case.name
         assert (case.op is not case.definition) == ("triton" in IMPLEMENTED.get(case.name, ())), case.name

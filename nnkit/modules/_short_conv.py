@@ -4,8 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nnkit.functional._precision import rstd
-from nnkit.modules.engram_cache import EngramCache, look_back
+from nnkit.functional._precision import compute_dtype, rstd
+from nnkit.functional._sequence import look_back
+from nnkit.functional.gate import gated_values
+from nnkit.modules.engram_cache import EngramCache, advance_cache
+from nnkit.modules.engram_gate import EngramGate
 
 _TAPS = 4
 _NORM_EPS = 1e-5
@@ -35,15 +38,31 @@ class ShortConv(nn.Module):
         nn.init.ones_(self.norm_weight)
         nn.init.zeros_(self.weight)
 
-    def forward(self, w: Tensor, document_ids: Tensor | None, cache: EngramCache | None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        kv: Tensor,
+        gate: EngramGate,
+        mask: Tensor | None,
+        document_ids: Tensor | None,
+        cache: EngramCache | None,
+    ) -> Tensor:
+        wide = x.to(compute_dtype(x, kv))
+        w = gated_values(wide, kv, gate.weight_hidden, gate.weight_embed, gate.clamp_value, gate.eps, mask)
         normed = (w * rstd(w, _NORM_EPS).unsqueeze(-1) * self.norm_weight).flatten(-2)
-        earlier = look_back(normed, list(range(self.reach, -1, -self.dilation)), 0, document_ids, cache)
+        distances = list(range(self.reach, -1, -self.dilation))
+        earlier, history = look_back(normed, distances, 0, document_ids, *(cache or (None, None)))
+        if cache is not None:
+            advance_cache(cache, history, document_ids)
         taps = self.weight.flatten(0, 1).unbind(-1)
         # Not conv1d, which cannot stop at a document's border.
         total = earlier[0] * taps[0]
         for values, tap in zip(earlier[1:], taps[1:], strict=True):
             total = total + values * tap
-        return F.silu(total).reshape(w.shape)
+        update = w + F.silu(total).reshape(w.shape)
+        if mask is not None:
+            update = update.where(mask[..., None, None], 0.0)
+        return (wide + update).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"taps={_TAPS}, dilation={self.dilation}"

@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from nnkit.functional import _checks as check
 from nnkit.functional._precision import compute_dtype
-from nnkit.functional.gate import gated_values
 from nnkit.functional.hash import MAX_ROWS
 from nnkit.modules._engram_table import EngramTable
 from nnkit.modules._projection import Projection
@@ -105,15 +104,10 @@ class Engram(nn.Module):
         if cache is not None:
             check_cache(cache, tokens[:-1], *self._history_layout())
 
-        kv, gate = self.wkv(self.embed(rows).flatten(-2)), self.gate
+        kv = self.wkv(self.embed(rows).flatten(-2))
         if self.conv is None:
-            return gate(x, kv, mask=mask)
-        wide = x.to(compute_dtype(x, kv))
-        w = gated_values(wide, kv, gate.weight_hidden, gate.weight_embed, gate.clamp_value, gate.eps, mask)
-        update = w + self.conv(w, document_ids, cache)
-        if mask is not None:
-            update = update.where(mask[..., None, None], 0.0)
-        return (wide + update).to(x.dtype)
+            return self.gate(x, kv, mask=mask)
+        return self.conv(x, kv, self.gate, mask, document_ids, cache)
 
     def extra_repr(self) -> str:
         names = ("hidden_size", "num_rows", "max_ngram", "heads", "row_width", "streams", "storage", "init")

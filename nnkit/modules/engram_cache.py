@@ -1,11 +1,10 @@
-"""Looking back along a sequence: within a document, and into the pieces that came before."""
+"""What carries a sequence from one piece to the next."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from nnkit.functional import _checks as check
 
@@ -44,31 +43,8 @@ def check_cache(
         raise ValueError("cache: expected None in checkpointed code, which would advance it twice, got a cache")
 
 
-def look_back(
-    values: Tensor, distances: Sequence[int], blank: int, document_ids: Tensor | None, cache: EngramCache | None
-) -> list[Tensor]:
-    """For each distance, values [..., S, features] as they were that many positions earlier.
-
-    `blank` stands for whatever lies before the sequence or the document. Afterwards `cache` ends with `values`.
-    """
-    reach, length = max(distances), values.shape[-2]
-    past = values.new_full((*values.shape[:-2], reach, values.shape[-1]), blank) if cache is None else cache.history
-    line = torch.cat([past.to(values.dtype), values], -2)
-    shifted = [line.narrow(-2, reach - distance, length) for distance in distances]
-    history = line.narrow(-2, length, reach)
-
-    if document_ids is not None:
-        before = document_ids.new_zeros(values.shape[:-2]) if cache is None else cache.document_ids
-        ids = torch.cat([before.unsqueeze(-1), document_ids], -1)
-        # Counting the borders keeps apart two documents that have the same id.
-        document = F.pad((ids[..., 1:] != ids[..., :-1]).cumsum(-1), (reach, 0)).unsqueeze(-1)
-        shifted = [
-            earlier.where(document.narrow(-2, reach - distance, length) == document[..., reach:, :], blank)
-            for earlier, distance in zip(shifted, distances, strict=True)
-        ]
-        if cache is not None:
-            history = history.where(document.narrow(-2, length, reach) == document[..., -1:, :], blank)
-            cache.document_ids.copy_(ids[..., -1])
-    if cache is not None:
-        cache.history.copy_(history.detach())
-    return shifted
+def advance_cache(cache: EngramCache, history: Tensor, document_ids: Tensor | None) -> None:
+    """Move `cache` past a piece whose next `history` has been worked out."""
+    cache.history.copy_(history)
+    if document_ids is not None and document_ids.shape[-1] > 0:
+        cache.document_ids.copy_(document_ids[..., -1])

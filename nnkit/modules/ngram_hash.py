@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from nnkit import ops
 from nnkit.functional import _checks as check
+from nnkit.functional._sequence import look_back
 from nnkit.functional._values import checked_ids
 from nnkit.functional.hash import MAX_ROWS
-from nnkit.modules.engram_cache import EngramCache, blank_cache, check_cache, look_back
+from nnkit.modules.engram_cache import EngramCache, advance_cache, blank_cache, check_cache
 
 _DEAD = -1
 _SEED_PER_LAYER = 10007
@@ -122,7 +123,12 @@ class NgramHash(nn.Module):
         ids = checked_ids("input_ids", input_ids if mask is None else input_ids.where(mask, 0), self.vocab_size)
         if mask is not None:
             ids = ids.where(mask, _DEAD)
-        window = torch.cat(look_back(ids.unsqueeze(-1), list(range(self.max_ngram)), _DEAD, document_ids, cache), -1)
+        earlier, history = look_back(
+            ids.unsqueeze(-1), list(range(self.max_ngram)), _DEAD, document_ids, *(cache or (None, None))
+        )
+        if cache is not None:
+            advance_cache(cache, history, document_ids)
+        window = torch.cat(earlier, -1)
         window = window.where((window == _DEAD).cumsum(-1) == 0, self.pad_id)
         if self.token_map is not None:
             window = self.token_map[window]

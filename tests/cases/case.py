@@ -46,7 +46,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Case:
-    # The op's name in nnkit.ops and nnkit.functional.
+    # The op's name in nnkit.ops and nnkit.functional, unless it is `private`.
     name: str
     # inputs(make: Maker, **sizes) -> the op's keyword arguments.
     inputs: Callable
@@ -73,11 +73,13 @@ class Case:
     shapes: list = field(default_factory=list)
     # floor(tokens, itemsize, **sizes) -> the fewest bytes moved (forward, forward and backward or None).
     floor: Callable | None = None
+    # (op, definition) of an op that only modules call.
+    private: tuple = ()
 
     @property
     def op(self):
-        return getattr(nnkit.ops, self.name)
+        return self.private[0] if self.private else getattr(nnkit.ops, self.name)
 
     @property
     def definition(self):
-        return getattr(nnkit.functional, self.name)
+        return self.private[1] if self.private else getattr(nnkit.functional, self.name)
