@@ -2,18 +2,20 @@
 
 from nnkit import functional, ops
 from nnkit.backend import backend_for, get_backend, set_backend, use_backend
+from nnkit.functional.hash import engram_offsets
 from nnkit.modules.activation import SwiGLU
 from nnkit.modules.amax_gain import amax_gain
 from nnkit.modules.engram import Engram
 from nnkit.modules.engram_cache import EngramCache
 from nnkit.modules.engram_gate import EngramGate
+from nnkit.modules.engram_loader import load_engram
 from nnkit.modules.mhc import MHCBlock, MHCExpand, MHCHead
 from nnkit.modules.mhc_stack import MHCStack
 from nnkit.modules.moe import Experts, MoE
 from nnkit.modules.ngram_hash import NgramHash
 from nnkit.modules.router import Router, Routing
 from nnkit.modules.sampler import TopKSampler
-from nnkit.optim import SinkhornOptimizer, split_parameters
+from nnkit.optim import SinkhornOptimizer, clip_grad_norm_, split_parameters
 
 __all__ = [
     "Engram",
@@ -33,8 +35,11 @@ __all__ = [
     "TopKSampler",
     "amax_gain",
     "backend_for",
+    "clip_grad_norm_",
+    "engram_offsets",
     "functional",
     "get_backend",
+    "load_engram",
     "ops",
     "set_backend",
     "split_parameters",

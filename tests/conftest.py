@@ -49,6 +49,13 @@ def backend(request):
 
 
 @pytest.fixture
+def cpu_backend(backend):
+    """For faults in values, which raise only on a CPU."""
+    if backend == "triton" and HAS_GPU:
+        pytest.skip("the kernels take CPU tensors only in the interpreter")
+
+
+@pytest.fixture
 def triton_backend():
     pytest.importorskip("triton")
     with nnkit.use_backend("triton"):

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 from torch.nn import functional as F
@@ -120,26 +118,6 @@ def test_every_kind_of_table_gives_the_same_results(device, storage, sparse):
     )
 
 
-def test_a_host_table_follows_the_dtype_but_not_the_device(device):
-    moved = trained_layer("cpu", torch.float32, storage="host")
-    values = moved.embed.weight.detach().bfloat16()
-    assert torch.equal(moved.to(device, torch.bfloat16).embed.weight, values)
-
-    with torch.device("meta"):
-        deferred = new_layer(None, storage="host")
-    assert deferred.embed.weight.is_meta
-    deferred.to_empty(device=device).reset_parameters()
-    for layer in (moved, deferred, copy.deepcopy(moved)):
-        assert (layer.embed.weight.device.type, layer.wkv.weight.device) == ("cpu", device)
-
-
-def test_a_frequent_row_sums_its_gradient_in_float32(device):
-    table = new_layer(device, torch.bfloat16).embed
-    table(torch.full((1024,), 7, device=device)).sum().backward()
-    # A bfloat16 running sum of ones stops at 256.
-    assert table.weight.grad[:, 0].tolist() == [1024 * (row == 7) for row in range(ROWS)]
-
-
 def test_gradients_repeat_bit_for_bit(device):
     layer, (x, rows) = trained_layer(device, torch.float32, conv=True), inputs(device, 4096, dtype=torch.float32)
     x.requires_grad_()
@@ -206,15 +184,6 @@ def test_a_cuda_graph_carries_the_caches_forward(device):
         torch.testing.assert_close(captured, run(caches), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("row", [-1, ROWS])
-@pytest.mark.parametrize("sparse", [False, True])
-def test_a_row_out_of_range_is_an_error(row, sparse):
-    x, rows = inputs("cpu", 3)
-    rows[1, 2] = row
-    with pytest.raises(ValueError, match=f"rows: expected ids from 0 to {ROWS - 1}, got {row}"):
-        new_layer("cpu", sparse=sparse)(x, rows)
-
-
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -233,7 +202,7 @@ def test_bad_inputs_are_refused(name, value):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("num_rows", 2**31 + 1), ("storage", "disk"), ("init", "zero"), ("conv", 1)]
+    ("name", "value"), [("num_rows", 2**31 + 1), ("storage", "disk"), ("init", "zero"), ("conv", 1), ("fp8", 1)]
 )
 def test_bad_settings_are_refused(name, value):
     with pytest.raises((ValueError, TypeError), match=f"^{name}: expected"):

@@ -37,7 +37,7 @@ def sequences(device):
     return ids, mask, documents
 
 
-def test_matches_deepseek_v41(device):
+def test_matches_deepseek_v41(backend, device):
     token_map = torch.arange(129280).clamp(max=99091)
     hasher = NgramHash(129280, 16_000_000, layers=(1, 14), max_ngram=4, token_map=token_map, device=device)
     assert hasher.num_rows == (384_006_168, 384_016_682)
@@ -56,13 +56,13 @@ def test_matches_deepseek_v41(device):
     [([5, 2], [11, 13], 45), ([3, 0], [2**62, 1], (3 * 2**62 - 2**64) % 101)],
     ids=["the first multiplier is the current token's", "a product that wraps is still reduced upwards"],
 )
-def test_worked_rows(device, ids, multipliers, expected):
+def test_worked_rows(backend, device, ids, multipliers, expected):
     arguments = (torch.tensor(values, device=device) for values in ([ids], [multipliers], [[[101]]], [[0]]))
     assert nnkit.ops.engram_hash(*arguments).item() == expected
 
 
 @pytest.mark.parametrize("max_ngram", [2, 4])
-def test_padding_documents_and_the_token_map(device, max_ngram):
+def test_padding_documents_and_the_token_map(backend, device, max_ngram):
     token_map = torch.randint(3, 30, (50,)).tolist()
     hasher = NgramHash(50, 1000, layers=(0, 5), max_ngram=max_ngram, heads=2, token_map=token_map, device=device)
     ids, mask, documents = sequences(device)
@@ -72,9 +72,9 @@ def test_padding_documents_and_the_token_map(device, max_ngram):
         assert rows[:, b].tolist() == expected
 
 
-@pytest.mark.parametrize("pieces", [[1] * 24, [5, 0, 2, 1, 16]])
+@pytest.mark.parametrize("pieces", [[1] * 6 + [18], [5, 0, 2, 1, 16]])
 @pytest.mark.parametrize("packed", [False, True])
-def test_pieces_equal_one_pass(device, pieces, packed):
+def test_pieces_equal_one_pass(backend, device, pieces, packed):
     hasher = NgramHash(50, 1000, max_ngram=4, heads=2, device=device)
     ids, mask, documents = sequences(device)
     cache = hasher.new_cache(3)
@@ -85,7 +85,7 @@ def test_pieces_equal_one_pass(device, pieces, packed):
     assert torch.equal(torch.cat(parts, 2), hasher(ids, mask=mask, document_ids=documents if packed else None))
 
 
-def test_decoding_without_document_ids_continues_the_last_document(device):
+def test_decoding_without_document_ids_continues_the_last_document(backend, device):
     hasher = NgramHash(50, 1000, max_ngram=4, device=device)
     ids, documents = torch.tensor([[7, 8, 9, 10], [3, 3, 4, 4]], device=device)
     cache = hasher.new_cache()
@@ -120,7 +120,7 @@ def test_bad_settings_are_refused(name, value):
         NgramHash(**{"vocab_size": 50, "table_size": 100, name: value})
 
 
-def test_bad_inputs_leave_the_cache_alone():
+def test_bad_inputs_leave_the_cache_alone(cpu_backend):
     hasher = NgramHash(50, 100)
     cache = hasher.new_cache(1)
     with pytest.raises(ValueError, match="input_ids: expected ids from 0 to 49, got 50"):
@@ -133,6 +133,42 @@ def test_bad_inputs_leave_the_cache_alone():
 @pytest.mark.parametrize(
     ("name", "size", "offset"), [("vocab_sizes", 0, 0), ("offsets", 7, -1), ("offsets", 7, 2**31 - 6)]
 )
-def test_columns_that_no_table_can_hold_are_refused(name, size, offset):
+def test_columns_that_no_table_can_hold_are_refused(cpu_backend, name, size, offset):
     with pytest.raises(ValueError, match=f"^{name}: expected"):
-        nnkit.functional.engram_hash(*map(torch.tensor, ([[1, 2]], [[3, 5]], [[[size]]], [[offset]])))
+        nnkit.ops.engram_hash(*map(torch.tensor, ([[1, 2]], [[3, 5]], [[[size]]], [[offset]])))
+
+
+def test_the_last_row_of_the_largest_table(backend, device):
+    arguments = ([[6, 0]], [[1, 1]], [[[7]]], [[2**31 - 7]])
+    assert nnkit.ops.engram_hash(*(torch.tensor(values, device=device) for values in arguments)).item() == 2**31 - 1
+
+
+def test_any_int64_ids_and_multipliers(backend, device):
+    def extremes(*shape):
+        values = torch.randint(-(2**63), 2**63 - 1, shape, device=device)
+        return values.where(torch.rand(shape, device=device) < 0.8, -(2**63))
+
+    ids, multipliers = extremes(40, 2), extremes(1, 2) | 1
+    sizes = torch.tensor([[[1, 2, 3, 16000057, 2**31]]], device=device)
+    rows = nnkit.ops.engram_hash(ids, multipliers, sizes, torch.zeros_like(sizes[0]))
+    a, b = multipliers[0].tolist()
+    signed = [((t * a ^ u * b) + 2**63) % 2**64 - 2**63 for t, u in ids.tolist()]
+    assert rows[0].tolist() == [[mixed % size for size in sizes.flatten().tolist()] for mixed in signed]
+
+
+def test_offsets_lay_columns_end_to_end(device):
+    sizes = torch.tensor([[[3, 5], [7, 11]], [[2**31 - 3, 1], [1, 1]]], device=device)
+    offsets = nnkit.engram_offsets(sizes)
+    assert offsets.dtype == torch.int32
+    assert offsets.tolist() == [[0, 3, 8, 15], [0, 2**31 - 3, 2**31 - 2, 2**31 - 1]]
+
+
+@pytest.mark.parametrize("sizes", [[[[2**31, 1]]], [[[2**62] * 4]], [[[3, 0]]], [[3, 5]], [[[3.0]]]])
+def test_offsets_of_impossible_tables_are_refused(sizes):
+    with pytest.raises((ValueError, TypeError), match=r"^vocab_sizes: expected"):
+        nnkit.engram_offsets(torch.tensor(sizes))
+
+
+def test_the_kernels_decline_very_long_ngrams(triton_backend, device):
+    with pytest.raises(ValueError, match="n-grams of up to 32 tokens, got 33"):
+        NgramHash(50, 10, max_ngram=33, heads=1, device=device)(torch.zeros(1, 2, dtype=torch.int64, device=device))

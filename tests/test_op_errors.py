@@ -4,7 +4,16 @@ import pytest
 import torch
 
 import nnkit
-from tests.harness import assert_same_bits, cases_where, every_case, example, in_float64, kernel_cases, map_tensors
+from tests.harness import (
+    assert_same_bits,
+    cases_where,
+    every_case,
+    example,
+    in_float64,
+    kernel_cases,
+    map_tensors,
+    tensors_in,
+)
 
 
 def faults(case, arguments):
@@ -42,7 +51,8 @@ def test_tensors_of_another_size(case, backend, device):
 @kernel_cases
 def test_a_named_backend_says_why_it_declines(case, triton_backend, device):
     arguments = example(case, device)
-    with pytest.raises(ValueError, match=f"cannot run {case.name}: .*got float64"):
-        case.op(**in_float64(arguments))
+    if any(tensor.is_floating_point() for tensor in tensors_in(arguments)):
+        with pytest.raises(ValueError, match=f"cannot run {case.name}: .*got float64"):
+            case.op(**in_float64(arguments))
     with nnkit.use_backend("tilelang"), pytest.raises(ValueError, match=f"{case.name}: there is no tilelang kernel"):
         case.op(**arguments)

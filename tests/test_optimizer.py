@@ -69,7 +69,8 @@ def test_a_tensor_rate_and_a_sparse_gradient_change_nothing(backend, device):
     for embedding, lr in ((dense, 0.25), (sparse, torch.tensor(0.25, device=device))):
         embedding(torch.tensor([3, 5, 3], device=device)).sin().sum().backward()
         SinkhornOptimizer(embedding.parameters(), lr, steps=3).step()
-    assert_same_bits(sparse.weight, dense.weight)
+    # The columns' sums skip other rows, so their order differs.
+    torch.testing.assert_close(sparse.weight, dense.weight, rtol=1e-6, atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     optimizer = SinkhornOptimizer([table()], 0.1)
     before = copy.deepcopy(saved(optimizer))
     for state_dict, message in [
-        (saved(SinkhornOptimizer([table()], 0.2), format_version=2), "format version 1, got 2"),
+        (saved(SinkhornOptimizer([table()], 0.2), format_version=3), "format version up to 2, got 3"),
         (saved(torch.optim.Adam([table()])), "another optimizer"),
         (saved(SinkhornOptimizer([table(rows=5)], 0.2)), r"momentum_buffer: expected shape \[12, 8\], got \[5, 8\]"),
         (saved(SinkhornOptimizer([table(), table()], 0.2)), r"groups of \[1\] parameters, got \[2\]"),

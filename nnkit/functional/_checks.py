@@ -9,6 +9,7 @@ from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
+FP8 = torch.float8_e4m3fn
 
 
 def tensor(
@@ -37,6 +38,13 @@ def tensor(
             "..." if size is ... else f"{size} ≥ 1" if isinstance(size, str) else str(size) for size in shape
         )
         raise ValueError(f"{name}: expected shape [{expected}], got {list(value.shape)}")
+
+
+def sequences(name: str, ids: Tensor) -> None:
+    """Check integers [..., sequence], whose sequences may be empty."""
+    tensor(name, ids, (...,), dtypes=INDICES)
+    if ids.ndim == 0:
+        raise ValueError(f"{name}: expected shape [..., sequence], got []")
 
 
 def _fits(actual: Sequence[int], pattern: Sequence[int | str | EllipsisType]) -> bool:

@@ -145,11 +145,20 @@ def check_gradient_values(grad: Tensor) -> None:
         require(torch.linalg.vector_norm(grad, dim=-1, dtype=compute_dtype(grad)).isfinite(), _NOT_FINITE)
 
 
-def initial_row_scale(row_norm: Tensor, tau: float) -> Tensor:
-    """1 for a row whose norm exceeds tau times the mean, else 0."""
+def require_finite(row_norm: Tensor) -> None:
     # One NaN would mask every row from here on, and training would stall unseen.
     require(row_norm.isfinite(), _NOT_FINITE)
+
+
+def initial_row_scale(row_norm: Tensor, tau: float) -> Tensor:
+    """1 for a row whose norm exceeds tau times the mean, else 0."""
+    require_finite(row_norm)
     return (row_norm > tau * row_norm.mean()).to(row_norm.dtype)
+
+
+def next_col_scale(col_scale: Tensor, col_sumsq: Tensor, eps: float) -> Tensor:
+    # An empty column's scale would overflow within a few rounds.
+    return (col_scale / (col_sumsq.sqrt() + eps)).where(col_sumsq > 0, 0.0)
 
 
 def rate_on(device: torch.device, lr: float | Tensor, dtype: torch.dtype) -> Tensor:
@@ -166,14 +175,24 @@ def _scramble(bits: Tensor) -> Tensor:
     return bits ^ (bits >> 16)
 
 
-def _round_stochastically(table: Tensor, seed: Tensor) -> Tensor:
+def _round_stochastically(table: Tensor, rows: Tensor, seed: Tensor) -> Tensor:
     """Round float32 to bfloat16, up with a probability equal to the fraction that is dropped."""
-    rows, columns = (torch.arange(size, device=table.device) for size in table.shape)
+    columns = torch.arange(table.shape[1], device=table.device)
     key = _scramble(_scramble(seed & _LOW_32_BITS) ^ ((seed >> 32) & _LOW_32_BITS))
     row_key = _scramble(_scramble(rows & _LOW_32_BITS) ^ key)
     noise = (_scramble(row_key.unsqueeze(1) ^ columns) & 0xFFFF).int()
     rounded = ((table.view(torch.int32) + noise) & -0x10000).view(torch.float32)
     return rounded.where(table.isfinite(), table).bfloat16()
+
+
+def descended(
+    weight: Tensor, ids: Tensor, balanced: Tensor, lr: float | Tensor, weight_decay: float, rounding_seed: Tensor | None
+) -> Tensor:
+    """The new values of `weight`, which holds the rows `ids` of a table."""
+    dtype = compute_dtype(weight, balanced)
+    rate = rate_on(weight.device, lr, dtype)
+    updated = weight.to(dtype) * (1 - rate * weight_decay) - rate * balanced
+    return updated if rounding_seed is None else _round_stochastically(updated.float(), ids, rounding_seed)
 
 
 @torch.no_grad()
@@ -208,12 +227,7 @@ def sinkhorn_update(
     row_scale = initial_row_scale(torch.linalg.vector_norm(direction, dim=1), tau)
     col_scale = direction.new_ones(direction.shape[1])
     for _ in range(steps // 2):
-        col_sumsq = sinkhorn_step(direction, row_scale, col_scale, eps)[1]
-        # An empty column's scale would overflow within a few rounds.
-        col_scale = (col_scale / (col_sumsq.sqrt() + eps)).where(col_sumsq > 0, 0.0)
+        col_scale = next_col_scale(col_scale, sinkhorn_step(direction, row_scale, col_scale, eps)[1], eps)
     balanced = sinkhorn_finalize(direction, row_scale, col_scale, eps, gamma * math.sqrt(weight.shape[1]))
-
-    dtype = compute_dtype(weight, balanced)
-    rate = rate_on(weight.device, lr, dtype)
-    updated = weight.to(dtype) * (1 - rate * weight_decay) - rate * balanced
-    weight.copy_(updated if rounding_seed is None else _round_stochastically(updated.float(), rounding_seed))
+    ids = torch.arange(weight.shape[0], device=weight.device)
+    weight.copy_(descended(weight, ids, balanced, lr, weight_decay, rounding_seed))

@@ -1,19 +1,40 @@
 """Engram's table of rows."""
 
 from collections.abc import Callable
-from typing import Self
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from nnkit.functional._lookup import lookup
-from nnkit.functional._values import checked_ids
+from nnkit.functional._checks import FP8
+from nnkit.functional.lookup import SCALE_GROUP
+from nnkit.modules._host_memory import host_empty, pin
 from nnkit.modules._projection import INIT_STD
+from nnkit.ops.fetch import Fetch
+from nnkit.ops.lookup import engram_lookup
+
+# This batch's and the next one's.
+_MAX_PREFETCHES = 2
+_INIT_PIECE = 2**24
+# A fresh FP8 table's scales are 2⁻⁸, which puts its codes in the middle of their range.
+_INIT_EXPONENT = -8
+
+
+def _empty(shape: torch.Size | tuple[int, ...], dtype: torch.dtype, device: torch.device, on_host: bool) -> Tensor:
+    if on_host and device.type != "meta":
+        return host_empty(shape, dtype)
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 class EngramTable(nn.Module):
-    """`weight` [num_rows, row_width]. With `on_host` it follows the model's dtype, but stays in CPU memory."""
+    """`weight` [num_rows, row_width]. With `on_host` it follows the model's dtype, but stays in CPU memory.
+
+    With `fp8`, it is a buffer that keeps its dtype, beside the E8M0 bytes `scale` [num_rows, row_width/32].
+    """
+
+    weight: Tensor
+    scale: Tensor | None
 
     def __init__(
         self,
@@ -21,37 +42,110 @@ class EngramTable(nn.Module):
         row_width: int,
         sparse: bool,
         on_host: bool,
+        fp8: bool,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        self.num_rows, self.row_width, self.sparse, self.on_host = num_rows, row_width, sparse, on_host
-        if on_host:
-            wanted = torch.get_default_device() if device is None else torch.device(device)
-            device = "meta" if wanted.type == "meta" else "cpu"
-        self.weight = nn.Parameter(torch.empty(num_rows, row_width, device=device, dtype=dtype))
+        self.num_rows, self.row_width, self.sparse, self.on_host, self.fp8 = num_rows, row_width, sparse, on_host, fp8
+        self._fetches: list[Fetch] = []
+        device = torch.get_default_device() if device is None else torch.device(device)
+        weight = _empty((num_rows, row_width), FP8 if fp8 else dtype or torch.get_default_dtype(), device, on_host)
+        if fp8:
+            self.register_buffer("weight", weight)
+            self.register_buffer("scale", _empty((num_rows, row_width // SCALE_GROUP), torch.uint8, device, on_host))
+        else:
+            self.weight, self.scale = nn.Parameter(weight), None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=INIT_STD)
+        if self.scale is not None:
+            self.scale.fill_(127 + _INIT_EXPONENT)
+            _fill_in_pieces(self.weight, INIT_STD * 2.0**-_INIT_EXPONENT)
+        elif self.on_host and self.weight.numel() > _INIT_PIECE:
+            _fill_in_pieces(self.weight, INIT_STD)
+        else:
+            nn.init.normal_(self.weight, std=INIT_STD)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def convert_on_host(tensor: Tensor) -> Tensor:
+        def convert(tensor: Tensor) -> Tensor:
             # An empty tensor shows what `fn` does, without sending it a table that the device cannot hold.
             target = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
-            if target.device.type in ("cpu", "meta"):
-                return fn(tensor)
-            if tensor.is_meta:
-                return torch.empty_like(tensor, dtype=target.dtype, device="cpu")
-            return tensor.to(target.dtype)
+            dtype = tensor.dtype if self.fp8 else target.dtype
+            device = torch.device("cpu") if self.on_host and not target.is_meta else target.device
+            if (dtype, device) == (tensor.dtype, tensor.device):
+                return tensor.share_memory_() if target.is_cpu and target.is_shared() else tensor
+            if tensor.is_sparse:
+                return tensor.to(device, dtype)
+            converted = _empty(tensor.shape, dtype, device, self.on_host)
+            return converted if tensor.is_meta else converted.copy_(tensor)
 
-        return super()._apply(convert_on_host if self.on_host else fn, recurse)
+        self._fetches.clear()
+        return super()._apply(convert if self.on_host or self.fp8 else fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_fetches": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Tables pickled by the first release have none of these.
+        super().__setstate__(state if "fp8" in state else state | {"fp8": False, "scale": None, "_fetches": []})
+        for tensor in self._tensors() if self.on_host else ():
+            if tensor.is_cpu and not tensor.is_shared():
+                tensor.data = host_empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
+
+    def _tensors(self) -> list[Tensor]:
+        return [self.weight] if self.scale is None else [self.weight, self.scale]
+
+    def _start_fetch(self, rows: Tensor) -> Fetch:
+        for tensor in self._tensors():
+            pin(tensor, rows.device)
+        return Fetch(rows.unsqueeze(-1), self.weight, self.scale)
+
+    def prefetch(self, rows: Tensor) -> None:
+        if rows.is_cuda and self.weight.is_cpu:
+            self._prefetch(rows)
+
+    @torch._disable_dynamo
+    def _prefetch(self, rows: Tensor) -> None:
+        self._fetches = [*self._fetches, self._start_fetch(rows)][-_MAX_PREFETCHES:]
+
+    @torch._disable_dynamo
+    def _fetched(self, rows: Tensor) -> Tensor:
+        ids = rows.unsqueeze(-1)
+        self._fetches = [each for each in self._fetches if each.is_current(self.weight, self.scale)]
+        fetch = next((each for each in self._fetches if each.has_same_tensor(ids)), None)
+        fetch = fetch or next((each for each in self._fetches if each.has_same_ids(ids)), None)
+        self._fetches = [each for each in self._fetches if each is not fetch]
+        return (fetch or self._start_fetch(rows)).result(ids, self.weight, self.sparse)
 
     def forward(self, rows: Tensor) -> Tensor:
-        """The rows' contents [..., row_width], on the device of their ids [...]."""
-        ids = checked_ids("rows", rows.to(self.weight.device), self.num_rows)
-        found = F.embedding(ids, self.weight, sparse=True) if self.sparse else lookup(self.weight, ids)
-        return found.to(rows.device)
+        """The rows' contents [..., row_width], on the device of their ids [...]. FP8 comes out as bfloat16."""
+        if rows.is_cuda and self.weight.is_cpu:
+            return self._fetched(rows)
+        return engram_lookup(rows.unsqueeze(-1), self.weight, self.scale, self.sparse)
 
     def extra_repr(self) -> str:
-        return f"{self.num_rows}, {self.row_width}, sparse={self.sparse}, on_host={self.on_host}"
+        return f"{self.num_rows}, {self.row_width}, sparse={self.sparse}, on_host={self.on_host}, fp8={self.fp8}"
+
+
+def _fill_in_pieces(table: Tensor, std: float) -> None:
+    """Normal values. torch draws them on one thread of a CPU, and not at all in FP8."""
+    if table.is_meta:
+        return
+    pieces = table.detach().split(max(_INIT_PIECE // table.shape[1], 1))
+    first_seed = int(torch.randint(2**62, (), device="cpu"))
+
+    def fill(index: int) -> None:
+        piece, generator = pieces[index], torch.Generator(table.device).manual_seed(first_seed + index)
+        with torch.inference_mode(piece.is_inference()):
+            if piece.dtype == torch.float32:
+                piece.normal_(std=std, generator=generator)
+            else:
+                piece.copy_(torch.empty_like(piece, dtype=torch.float32).normal_(std=std, generator=generator))
+
+    if table.is_cpu:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(fill, range(len(pieces))))
+    else:
+        for index in range(len(pieces)):
+            fill(index)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from nnkit.functional import _checks as check
 from nnkit.functional._precision import compute_dtype
 from nnkit.functional.hash import MAX_ROWS
+from nnkit.functional.lookup import SCALE_GROUP
 from nnkit.modules._engram_table import EngramTable
 from nnkit.modules._projection import Projection
 from nnkit.modules._short_conv import ShortConv
@@ -20,7 +21,8 @@ class Engram(nn.Module):
     weighs that value. With `conv=True`, the gated value w enters as w + SiLU(conv(RMSNorm(w))).
 
     `num_rows`, `max_ngram` and `heads` are those of the `NgramHash` that makes the row ids.
-    `sparse=True` gives the table a sparse gradient, and `storage="host"` keeps it in CPU memory.
+    `sparse=True` gives the table a sparse gradient, and `storage="host"` keeps it in pinned CPU memory.
+    `fp8=True` makes it a frozen FP8 table with a scale per 32 values, as DeepSeek-V4.1 ships.
     With `init="identity"` the value starts at 0, so the layer starts by returning x.
     """
 
@@ -37,6 +39,7 @@ class Engram(nn.Module):
         sparse: bool = False,
         storage: str = "device",
         init: str = "normal",
+        fp8: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -51,12 +54,15 @@ class Engram(nn.Module):
         check.flag("sparse", sparse)
         check.choice("storage", storage, ("device", "host"))
         check.choice("init", init, ("normal", "identity"))
+        check.flag("fp8", fp8)
+        if fp8 and row_width % SCALE_GROUP:
+            raise ValueError(f"row_width: expected a multiple of {SCALE_GROUP} with fp8=True, got {row_width}")
         check.choice("dtype", dtype, (None, *check.FLOATS))
         self.hidden_size, self.num_rows, self.max_ngram, self.heads = hidden_size, num_rows, max_ngram, heads
         self.row_width, self.streams, self.storage, self.init = row_width, streams, storage, init
         self.columns = (max_ngram - 1) * heads
 
-        self.embed = EngramTable(num_rows, row_width, sparse, storage == "host", device, dtype)
+        self.embed = EngramTable(num_rows, row_width, sparse, storage == "host", fp8, device, dtype)
         zero_outputs = hidden_size if init == "identity" else 0
         self.wkv = Projection(
             self.columns * row_width, (streams + 1) * hidden_size, device, dtype, zero_outputs=zero_outputs
@@ -77,6 +83,15 @@ class Engram(nn.Module):
     def _history_layout(self) -> tuple[int, int, torch.dtype, torch.device]:
         positions, weight = 0 if self.conv is None else self.conv.reach, self.gate.weight_hidden
         return positions, self.streams * self.hidden_size, compute_dtype(weight), weight.device
+
+    def prefetch(self, rows: Tensor) -> None:
+        """Start copying these rows of a host table to the GPU, while the layers before this one run.
+
+        The next forward with equal `rows` uses the copy, unless the table has changed. Up to two copies
+        can wait. A table that is on the device needs none, and then this does nothing.
+        """
+        check.tensor("rows", rows, (..., self.columns), dtypes=check.INDICES, device=self.gate.weight_hidden.device)
+        self.embed.prefetch(rows)
 
     def forward(
         self,
@@ -104,7 +119,8 @@ class Engram(nn.Module):
         if cache is not None:
             check_cache(cache, tokens[:-1], *self._history_layout())
 
-        kv = self.wkv(self.embed(rows).flatten(-2))
+        found = self.embed(rows).flatten(-2)
+        kv = self.wkv(found.to(self.wkv.weight.dtype) if self.embed.fp8 else found)
         if self.conv is None:
             return self.gate(x, kv, mask=mask)
         return self.conv(x, kv, self.gate, mask, document_ids, cache)

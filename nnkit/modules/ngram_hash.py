@@ -8,14 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nnkit import ops
 from nnkit.functional import _checks as check
-from nnkit.functional._sequence import look_back
-from nnkit.functional._values import checked_ids
-from nnkit.functional.hash import MAX_ROWS
+from nnkit.functional.hash import DEAD, MAX_ROWS
 from nnkit.modules.engram_cache import EngramCache, advance_cache, blank_cache, check_cache
+from nnkit.ops.hash import engram_rows
 
-_DEAD = -1
 _SEED_PER_LAYER = 10007
 
 
@@ -94,7 +91,7 @@ class NgramHash(nn.Module):
 
     def new_cache(self, *batch_shape: int) -> EngramCache:
         """The history of sequences that have not begun."""
-        return blank_cache(batch_shape, self.max_ngram - 1, 1, _DEAD, torch.int64, self.multipliers.device)
+        return blank_cache(batch_shape, self.max_ngram - 1, 1, DEAD, torch.int64, self.multipliers.device)
 
     def forward(
         self,
@@ -111,28 +108,13 @@ class NgramHash(nn.Module):
         """
         device = self.multipliers.device
         check.tensor("input_ids", input_ids, (...,), dtypes=check.INDICES, device=device)
-        if input_ids.ndim == 0:
-            raise ValueError("input_ids: expected shape [..., sequence], got []")
-        if mask is not None:
-            check.tensor("mask", mask, input_ids.shape, dtypes=(torch.bool,), device=device)
-        if document_ids is not None:
-            check.tensor("document_ids", document_ids, input_ids.shape, dtypes=check.INDICES, device=device)
         if cache is not None:
             check_cache(cache, input_ids.shape[:-1], self.max_ngram - 1, 1, torch.int64, device)
-
-        ids = checked_ids("input_ids", input_ids if mask is None else input_ids.where(mask, 0), self.vocab_size)
-        if mask is not None:
-            ids = ids.where(mask, _DEAD)
-        earlier, history = look_back(
-            ids.unsqueeze(-1), list(range(self.max_ngram)), _DEAD, document_ids, *(cache or (None, None))
-        )
-        if cache is not None:
+        constants = (self.multipliers, self.vocab_sizes, self.offsets, self.vocab_size, self.pad_id, self.token_map)
+        rows, history = engram_rows(input_ids, *constants, mask, document_ids, *(cache or (None, None)))
+        if cache is not None and history is not None:
             advance_cache(cache, history, document_ids)
-        window = torch.cat(earlier, -1)
-        window = window.where((window == _DEAD).cumsum(-1) == 0, self.pad_id)
-        if self.token_map is not None:
-            window = self.token_map[window]
-        return ops.engram_hash(window, self.multipliers, self.vocab_sizes, self.offsets)
+        return rows
 
     def extra_repr(self) -> str:
         names = ("vocab_size", "table_size", "layers", "max_ngram", "heads", "pad_id", "num_rows")

@@ -24,13 +24,14 @@ IMPLEMENTED: dict[str, tuple[str, ...]] = {}
 
 
 def kernel(
-    module: str, *, mutates: tuple[str, ...] = ()
+    module: str, *, mutates: tuple[str, ...] = (), asserts: Callable[..., None] | None = None
 ) -> Callable[[Callable[P, R]], Callable[Concatenate[str, P], R]]:
     """Turn a typed function that only allocates outputs into `run(backend, *arguments)`, which fills them.
 
     The launcher is the function of the same name, less its underscore, in `nnkit.kernels.<backend>.<module>`.
     It gets the arguments and then the outputs, all contiguous and aligned, with their device current.
     `mutates` names the arguments that it writes to. Arguments are positional, and the first is a tensor.
+    `asserts` takes the arguments too, and raises on a CPU for what the kernel asserts on a GPU.
     """
 
     def decorate(allocate: Callable[P, R]) -> Callable[Concatenate[str, P], R]:
@@ -43,6 +44,8 @@ def kernel(
             return getattr(importlib.import_module(f"nnkit.kernels.{backend}.{module}"), name)
 
         def launch(backend: str, *arguments: Any) -> Any:
+            if asserts is not None and arguments[0].is_cpu:
+                asserts(*arguments)
             outputs = allocate_from(*arguments)
             listed = () if outputs is None else outputs if isinstance(outputs, tuple) else (outputs,)
             dense = [_dense(argument) for argument in arguments]

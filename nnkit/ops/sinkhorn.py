@@ -16,8 +16,13 @@ def _momentum_update(grad: Tensor, buffer: Tensor, beta: float, nesterov: bool) 
 
 
 @kernel("sinkhorn.step")
-def _step(matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Row norms, column sums of squares, and the row and column scales of the next round."""
+def step(
+    matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, sources: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Row norms, column sums of squares, and the row and column scales of the next round.
+
+    `sources` lists the rows of `matrix` that take part; by default all do.
+    """
     return like(row_scale), like(col_scale), like(row_scale), like(col_scale)
 
 
@@ -27,7 +32,7 @@ def _finalize(matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, 
 
 
 @kernel("sinkhorn.finalize", mutates=("weight",))
-def _descend(
+def descend(
     matrix: Tensor,
     row_scale: Tensor,
     col_scale: Tensor,
@@ -37,14 +42,16 @@ def _descend(
     lr: Tensor,
     weight_decay: float,
     rounding_seed: Tensor | None,
+    sources: Tensor | None,
+    targets: Tensor | None,
 ) -> None:
-    """Decays `weight`, and subtracts lr times what `_finalize` would give."""
+    """Decays the rows `targets` of `weight`, and subtracts lr times what `_finalize` would give for `sources`."""
 
 
 _select_momentum = selector("sinkhorn_momentum_update", _momentum_update)
-_select_step = selector("sinkhorn_step", _step)
+_select_step = selector("sinkhorn_step", step)
 _select_finalize = selector("sinkhorn_finalize", _finalize)
-select_update = selector("sinkhorn_update", _momentum_update, _step, _descend)
+select_update = selector("sinkhorn_update", _momentum_update, step, descend)
 
 
 @torch.no_grad()
@@ -64,7 +71,7 @@ def sinkhorn_step(matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: flo
     backend = _select_step(matrix, row_scale, col_scale)
     if backend == "eager":
         return eager.sinkhorn_step(matrix, row_scale, col_scale, eps)
-    row_norm, col_sumsq, next_row_scale, _ = _step(backend, matrix, row_scale, col_scale, float(eps))
+    row_norm, col_sumsq, next_row_scale, _ = step(backend, matrix, row_scale, col_scale, float(eps), None)
     row_scale.copy_(next_row_scale)
     return row_norm, col_sumsq
 
@@ -126,8 +133,7 @@ def sinkhorn_update(
     direction, row_norm = _momentum_update(backend, grad, momentum_buffer, float(momentum), nesterov)
     row_scale, col_scale = eager.initial_row_scale(row_norm, tau), direction.new_ones(weight.shape[1])
     for _ in range(steps // 2):
-        row_scale, col_scale = _step(backend, direction, row_scale, col_scale, float(eps))[2:]
+        row_scale, col_scale = step(backend, direction, row_scale, col_scale, float(eps), None)[2:]
     alpha = gamma * math.sqrt(weight.shape[1])
-    _descend(
-        backend, direction, row_scale, col_scale, float(eps), alpha, weight, rate, float(weight_decay), rounding_seed
-    )
+    rule = (float(eps), alpha, weight, rate, float(weight_decay), rounding_seed)
+    descend(backend, direction, row_scale, col_scale, *rule, None, None)

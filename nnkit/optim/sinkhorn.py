@@ -16,8 +16,12 @@ from nnkit.functional.sinkhorn import (
     check_update_tensors,
 )
 from nnkit.ops.sinkhorn import select_update
+from nnkit.ops.sinkhorn_sparse import LazyMomentum, sparse_update
+from nnkit.ops.sparse_rows import check_sparse_rows, has_sparse_rows
 
-_FORMAT_VERSION = 1
+# Version 1 had no lazy decay, and is otherwise the same.
+_FORMAT_VERSION, _READABLE_VERSIONS = 2, (1, 2)
+_LAZY_FIELDS = ("row_decay", "row_norm")
 _UPDATE_SETTINGS = ("lr", "momentum", "nesterov", "steps", "tau", "gamma", "eps", "weight_decay")
 # Odd and far apart, so that no two (seed, parameter, step) triples of a real run share their noise.
 _SEED_STRIDE, _PARAMETER_STRIDE = 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F
@@ -29,6 +33,8 @@ class SinkhornOptimizer(torch.optim.Optimizer):
     Every parameter is a matrix with one row per token or n-gram; `nnkit.split_parameters` finds them.
     A row whose momentum is at most `tau` times the mean stays still, and the others move by an RMS of
     `gamma`·`lr`. `steps` counts the row and column normalisations and is odd. `weight_decay` is decoupled.
+
+    With a sparse gradient, a step reads and writes only the rows that move.
 
     `stochastic_rounding` keeps updates smaller than a bfloat16 parameter's spacing from being lost.
     Its noise depends only on `seed`, the parameter's position and its step count.
@@ -95,6 +101,8 @@ class SinkhornOptimizer(torch.optim.Optimizer):
             else:
                 buffer = param.new_empty(0, dtype=group["momentum_dtype"])
             select_update(param, buffer)
+            if has_sparse_rows(param.grad):
+                check_sparse_rows(param.grad)
             check_gradient_values(param.grad._values() if param.grad.is_sparse else param.grad)
         with torch.no_grad():
             for index, group, param in updates:
@@ -102,6 +110,7 @@ class SinkhornOptimizer(torch.optim.Optimizer):
         return loss
 
     def _update(self, index: int, group: dict[str, Any], param: Any) -> None:
+        is_new = not self.state.get(param)
         state = self.state.get(param) or {
             "momentum_buffer": torch.zeros(param.shape, device=param.device, dtype=group["momentum_dtype"]),
             # On the device, so that a replayed CUDA graph draws fresh rounding noise.
@@ -110,10 +119,21 @@ class SinkhornOptimizer(torch.optim.Optimizer):
         rounding_seed = None
         if group["stochastic_rounding"] and param.dtype == torch.bfloat16:
             rounding_seed = state["step"] + (group["seed"] * _SEED_STRIDE + index * _PARAMETER_STRIDE) % 2**62
-        # Coalescing sums a row's repeats in a fixed order.
-        grad = param.grad.coalesce().to_dense() if param.grad.is_sparse else param.grad
-        settings = {name: group[name] for name in _UPDATE_SETTINGS}
-        ops.sinkhorn_update(param, grad, state["momentum_buffer"], rounding_seed=rounding_seed, **settings)
+        settings: dict[str, Any] = {name: group[name] for name in _UPDATE_SETTINGS} | {"rounding_seed": rounding_seed}
+        buffer, was_lazy = state["momentum_buffer"], "row_decay" in state
+        if has_sparse_rows(param.grad):
+            if not was_lazy:
+                _, state["row_decay"], state["row_norm"] = LazyMomentum.of(buffer, param, is_zero=is_new)
+            sparse_update(param, param.grad, LazyMomentum(buffer, state["row_decay"], state["row_norm"]), **settings)
+        else:
+            if was_lazy:
+                buffer.mul_(state.pop("row_decay").unsqueeze(1))
+                del state["row_norm"]
+            # Coalescing sums repeated elements in a fixed order.
+            grad = param.grad.coalesce().to_dense() if param.grad.is_sparse else param.grad
+            ops.sinkhorn_update(param, grad, buffer, **settings)
+        # An optimizer that an earlier release pickled whole still bears that release's version.
+        group["format_version"] = _FORMAT_VERSION
         state["step"] += 1
         self.state[param] = state
 
@@ -125,7 +145,8 @@ class SinkhornOptimizer(torch.optim.Optimizer):
         # two run after the user's pre-hooks and before the user's post-hooks.
         def withhold_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             restored.update(_restored_state(self.param_groups, saved))
-            return {**saved, "state": {}}
+            groups = [group | {"format_version": _FORMAT_VERSION} for group in saved["param_groups"]]
+            return {**saved, "state": {}, "param_groups": groups}
 
         with (
             self.register_load_state_dict_pre_hook(withhold_state),
@@ -164,9 +185,9 @@ def _check_group(group: dict[str, Any]) -> None:
 def _restored_state(groups: list[dict[str, Any]], saved: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
     """Check a state dict against the optimizer's groups, and copy its state to the parameters' devices."""
     versions = {group.get("format_version") for group in saved.get("param_groups", [{}])}
-    if versions != {_FORMAT_VERSION}:
+    if not versions or not versions <= set(_READABLE_VERSIONS):
         found = "none, so another optimizer saved it" if None in versions else ", ".join(map(str, versions))
-        raise ValueError(f"state_dict: expected format version {_FORMAT_VERSION}, got {found}")
+        raise ValueError(f"state_dict: expected a format version up to {_FORMAT_VERSION}, got {found}")
     sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved["param_groups"]))
     if sizes != saved_sizes:
         raise ValueError(f"state_dict: expected groups of {sizes} parameters, got {saved_sizes}")
@@ -179,5 +200,9 @@ def _restored_state(groups: list[dict[str, Any]], saved: dict[str, Any]) -> dict
             name = f"state_dict, parameter {key}"
             check.tensor(f"{name}, momentum_buffer", state.get("momentum_buffer"), param.shape, dtypes=MOMENTUM_DTYPES)
             check.tensor(f"{name}, step", state.get("step"), (), dtypes=(torch.int64,))
-            restored[param] = {field: state[field].to(param.device, copy=True) for field in ("momentum_buffer", "step")}
+            lazy = _LAZY_FIELDS if state.keys() & _LAZY_FIELDS else ()
+            for field in lazy:
+                check.tensor(f"{name}, {field}", state.get(field), param.shape[:1], dtypes=check.FLOATS[2:])
+            fields = ("momentum_buffer", "step", *lazy)
+            restored[param] = {field: state[field].to(param.device, copy=True) for field in fields}
     return restored

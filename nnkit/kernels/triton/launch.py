@@ -8,6 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
+# Launch options that keep a kernel's `tl.device_assert`, which saves the launches of a separate check.
+ASSERTING = {"debug": True, "sanitize_overflow": False}
+
 
 class Tile(NamedTuple):
     """Launch settings. They depend on widths, dtypes and the device, never on the token count."""

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, store, tile_rows
 from nnkit.kernels.triton.launch import cdiv
-from nnkit.kernels.triton.sinkhorn.scaled import row_norms, scaled_tile, whole_rows
+from nnkit.kernels.triton.sinkhorn.scaled import listed_rows, row_norms, scaled_tile, whole_rows
 
 
 @triton.jit
@@ -49,9 +49,11 @@ def _emit(
 @triton.jit(do_not_specialize=["rows"])
 def _finalize(
     matrix_ptr: tl.tensor,
+    sources_ptr: tl.tensor,
     row_scale_ptr: tl.tensor,
     col_scale_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    targets_ptr: tl.tensor,
     lr_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     rows: int,
@@ -68,12 +70,13 @@ def _finalize(
     if lr_ptr is not None:
         # Only decay changes a masked row of a weight.
         written &= (row_scale != 0) | (weight_decay != 0)
-    first = scaled_tile(matrix_ptr, col_scale_ptr, row, row_scale, column, WIDTH)
-    inverse = 1 / (row_norms(first, matrix_ptr, col_scale_ptr, row, row_scale, WIDTH, COLUMNS) + eps)
-    _emit(first * inverse * alpha, out_ptr, lr_ptr, seed_ptr, weight_decay, row, written, column, WIDTH)
+    source, target = listed_rows(sources_ptr, row, rows), listed_rows(targets_ptr, row, rows)
+    first = scaled_tile(matrix_ptr, col_scale_ptr, source, row_scale, column, WIDTH)
+    inverse = 1 / (row_norms(first, matrix_ptr, col_scale_ptr, source, row_scale, WIDTH, COLUMNS) + eps)
+    _emit(first * inverse * alpha, out_ptr, lr_ptr, seed_ptr, weight_decay, target, written, column, WIDTH)
     for start in range(COLUMNS, WIDTH, COLUMNS):
-        tile = scaled_tile(matrix_ptr, col_scale_ptr, row, row_scale, start + column, WIDTH)
-        _emit(tile * inverse * alpha, out_ptr, lr_ptr, seed_ptr, weight_decay, row, written, start + column, WIDTH)
+        tile = scaled_tile(matrix_ptr, col_scale_ptr, source, row_scale, start + column, WIDTH)
+        _emit(tile * inverse * alpha, out_ptr, lr_ptr, seed_ptr, weight_decay, target, written, start + column, WIDTH)
 
 
 def descend(
@@ -86,12 +89,16 @@ def descend(
     lr: Tensor | None,
     weight_decay: float,
     rounding_seed: Tensor | None,
+    sources: Tensor | None,
+    targets: Tensor | None,
 ) -> None:
-    (rows, width), tile = matrix.shape, whole_rows(matrix.shape[1], per_thread=16)
+    rows, width, tile = len(row_scale), matrix.shape[1], whole_rows(matrix.shape[1], per_thread=16)
     _finalize[(cdiv(rows, tile.rows),)](
-        matrix, row_scale, col_scale, weight, lr, rounding_seed, rows, eps, alpha, weight_decay, width, **tile.options()
+        *(matrix, sources, row_scale, col_scale, weight, targets, lr, rounding_seed),
+        *(rows, eps, alpha, weight_decay, width),
+        **tile.options(),
     )
 
 
 def finalize(matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, alpha: float, out: Tensor) -> None:
-    descend(matrix, row_scale, col_scale, eps, alpha, out, None, 0.0, None)
+    descend(matrix, row_scale, col_scale, eps, alpha, out, None, 0.0, None, None, None)

@@ -13,6 +13,12 @@ def whole_rows(width: int, per_thread: int) -> Tile:
 
 
 @triton.jit
+def listed_rows(ids_ptr: tl.tensor, row: tl.tensor, rows: int) -> tl.tensor:
+    """Where U's rows lie in a table: at their ids, or without a list at their own numbers."""
+    return row if ids_ptr is None else tl.load(ids_ptr + row, row < rows, other=0)
+
+
+@triton.jit
 def column_scales(col_scale_ptr: tl.tensor, row: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     # Loaded in the tile's shape. A single row would get another layout, and every tile would be converted to it.
     column = tl.broadcast_to(column, (row.shape[0], column.shape[1]))

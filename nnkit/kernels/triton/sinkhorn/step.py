@@ -7,12 +7,20 @@ import triton.language as tl
 from nnkit.kernels.triton.device import load, tile_rows
 from nnkit.kernels.triton.launch import share_rows
 from nnkit.kernels.triton.partial_sums import launch_over_sums, own_sums
-from nnkit.kernels.triton.sinkhorn.scaled import column_scales, row_norms, row_scaled, scaled_tile, whole_rows
+from nnkit.kernels.triton.sinkhorn.scaled import (
+    column_scales,
+    listed_rows,
+    row_norms,
+    row_scaled,
+    scaled_tile,
+    whole_rows,
+)
 
 
 @triton.jit(do_not_specialize=["rows", "steps"])
 def _step(
     matrix_ptr: tl.tensor,
+    sources_ptr: tl.tensor,
     row_scale_ptr: tl.tensor,
     col_scale_ptr: tl.tensor,
     next_row_scale_ptr: tl.tensor,
@@ -29,25 +37,25 @@ def _step(
     partials = partials_ptr + tl.program_id(0).to(tl.int64) * WIDTH
     squares = tl.zeros((ROWS, COLUMNS), tl.float32)
     row = tile_rows(tl.program_id(0), ROWS)
-    row_scale = load(row_scale_ptr + row, row < rows)
+    row_scale, source = load(row_scale_ptr + row, row < rows), listed_rows(sources_ptr, row, rows)
     col_scale = column_scales(col_scale_ptr, row, column, WIDTH)
     for _ in range(steps):
-        first = row_scaled(matrix_ptr, row, row_scale, column, WIDTH) * col_scale
+        first = row_scaled(matrix_ptr, source, row_scale, column, WIDTH) * col_scale
         # A tile's load waits for its row scales, so they are fetched one step ahead.
         ahead = row + tl.num_programs(0) * ROWS
-        scale_ahead = load(row_scale_ptr + ahead, ahead < rows)
+        scale_ahead, source_ahead = load(row_scale_ptr + ahead, ahead < rows), listed_rows(sources_ptr, ahead, rows)
 
-        norm = row_norms(first, matrix_ptr, col_scale_ptr, row, row_scale, WIDTH, COLUMNS)
+        norm = row_norms(first, matrix_ptr, col_scale_ptr, source, row_scale, WIDTH, COLUMNS)
         inverse = 1 / (norm + eps)
         tl.store(row_norm_ptr + row, norm, row < rows)
         tl.store(next_row_scale_ptr + row, row_scale * inverse, row < rows)
         first *= inverse
         squares += first * first
         for start in range(COLUMNS, WIDTH, COLUMNS):
-            tile = scaled_tile(matrix_ptr, col_scale_ptr, row, row_scale, start + column, WIDTH) * inverse
+            tile = scaled_tile(matrix_ptr, col_scale_ptr, source, row_scale, start + column, WIDTH) * inverse
             total = load(partials + start + column, start + column < WIDTH) + tl.sum(tile * tile, 0, keep_dims=True)
             tl.store(partials + start + column, total, start + column < WIDTH)
-        row, row_scale = ahead, scale_ahead
+        row, row_scale, source = ahead, scale_ahead, source_ahead
     tl.store(partials + column, tl.sum(squares, 0, keep_dims=True), column < WIDTH)
 
 
@@ -75,16 +83,18 @@ def step(
     row_scale: Tensor,
     col_scale: Tensor,
     eps: float,
+    sources: Tensor | None,
     row_norm: Tensor,
     col_sumsq: Tensor,
     next_row_scale: Tensor,
     next_col_scale: Tensor,
 ) -> None:
-    (rows, width), tile = matrix.shape, whole_rows(matrix.shape[1], per_thread=32)
+    rows, width, tile = len(row_scale), matrix.shape[1], whole_rows(matrix.shape[1], per_thread=32)
     programs, steps = share_rows(rows, tile, matrix.device)
     # Columns past the first tile are summed in memory.
     partials = (col_sumsq.new_zeros if width > tile.columns else col_sumsq.new_empty)(programs, width)
     _step[(programs,)](
-        matrix, row_scale, col_scale, next_row_scale, row_norm, partials, rows, steps, eps, width, **tile.options()
+        *(matrix, sources, row_scale, col_scale, next_row_scale, row_norm, partials, rows, steps, eps, width),
+        **tile.options(),
     )
     launch_over_sums(_finish_columns, partials, col_scale, col_sumsq, next_col_scale, eps)

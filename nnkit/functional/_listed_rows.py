@@ -1,0 +1,64 @@
+"""The passes of a Sinkhorn step over listed rows of a table. Each has the signature of its kernel."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from nnkit.functional.sinkhorn import descended, sinkhorn_finalize, sinkhorn_step
+
+# Pieces of this many values bound the scratch, and mostly stay in a CPU's cache from one operation to the next.
+_PIECE = 2**21
+
+
+def _pieces(count: int, width: int) -> Iterator[slice]:
+    rows = max(_PIECE // width, 1)
+    return (slice(start, start + rows) for start in range(0, count, rows))
+
+
+def _read(matrix: Tensor, sources: Tensor | None, piece: slice) -> Tensor:
+    return matrix[piece] if sources is None else matrix.index_select(0, sources[piece])
+
+
+def refresh_rows(
+    grad: Tensor, ids: Tensor, buffer: Tensor, row_decay: Tensor, beta: float, nesterov: bool
+) -> tuple[Tensor, Tensor]:
+    """Update the momentum of rows `ids`, and turn their `grad` into the direction. Returns the row norms of both."""
+    row_norm, momentum_norm = row_decay.new_empty(len(ids)), row_decay.new_empty(len(ids))
+    for piece in _pieces(*grad.shape):
+        fresh = (1 - beta) * grad[piece].to(row_decay.dtype)
+        momentum = fresh.addcmul(_read(buffer, ids, piece), _read(row_decay, ids, piece).unsqueeze(1))
+        buffer.index_copy_(0, ids[piece], momentum.to(buffer.dtype))
+        grad[piece] = direction = fresh.add_(momentum, alpha=beta) if nesterov else momentum
+        row_norm[piece] = torch.linalg.vector_norm(direction, dim=1)
+        momentum_norm[piece] = torch.linalg.vector_norm(momentum, dim=1)
+    return row_norm, momentum_norm
+
+
+def step(
+    matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, sources: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The columns' sums of squares, and the next row scales."""
+    col_sumsq, row_scale = torch.zeros_like(col_scale), row_scale.clone()
+    for piece in _pieces(len(row_scale), len(col_scale)):
+        col_sumsq += sinkhorn_step(_read(matrix, sources, piece), row_scale[piece], col_scale, eps)[1]
+    return col_sumsq, row_scale
+
+
+def descend(
+    matrix: Tensor,
+    row_scale: Tensor,
+    col_scale: Tensor,
+    eps: float,
+    alpha: float,
+    weight: Tensor,
+    lr: Tensor,
+    weight_decay: float,
+    rounding_seed: Tensor | None,
+    sources: Tensor | None,
+    targets: Tensor,
+) -> None:
+    for piece in _pieces(len(row_scale), len(col_scale)):
+        balanced = sinkhorn_finalize(_read(matrix, sources, piece), row_scale[piece], col_scale, eps, alpha)
+        updated = descended(_read(weight, targets, piece), targets[piece], balanced, lr, weight_decay, rounding_seed)
+        weight.index_copy_(0, targets[piece], updated.to(weight.dtype))

@@ -1,0 +1,103 @@
+"""engram_lookup, forward. The table may lie in pinned host memory, which the GPU then reads across the bus."""
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from nnkit.kernels.triton.device import store, tile_rows
+from nnkit.kernels.triton.launch import ASSERTING, Tile, cdiv, loop_count, row_tile
+
+_GROUP = 32
+# Enough reads in flight to fill the bus, on few enough multiprocessors to leave the rest to the layers before.
+_HOST_PROGRAMS = 32
+
+
+@triton.jit
+def _source_rows(rows_ptr: tl.tensor, lookup: tl.tensor, live: tl.tensor, last_row: int) -> tl.tuple:
+    """The table's rows for these lookups, and which of them may be read."""
+    row = tl.load(rows_ptr + lookup, live, other=0).to(tl.int64)
+    return row, (row >= 0) & (row <= last_row)
+
+
+@triton.jit(do_not_specialize=["lookups", "steps", "last_row"])
+def _lookup(
+    rows_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lookups: int,
+    steps: int,
+    last_row: int,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    for step in range(steps):
+        lookup = tile_rows(step * tl.num_programs(0) + tl.program_id(0), ROWS)
+        row, valid = _source_rows(rows_ptr, lookup, lookup < lookups, last_row)
+        for start in range(0, WIDTH, COLUMNS):
+            column = start + tl.arange(0, COLUMNS)[None, :]
+            mask = (lookup < lookups) & (column < WIDTH)
+            found = tl.load(table_ptr + row * WIDTH + column, mask & valid, other=0.0)
+            tl.store(out_ptr + lookup * WIDTH + column, found, mask)
+        tl.device_assert(valid, "rows: expected ids from 0 to num_rows - 1")
+
+
+@triton.jit
+def _from_e4m3(codes: tl.tensor) -> tl.tensor:
+    """Through float16, whose exponent bias is 8 more. GPUs before Ada have no instruction for it."""
+    bits = codes.to(tl.int8, bitcast=True).to(tl.int16)
+    value = ((bits << 7) & ~0x4000).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    return tl.where(tl.abs(value) > 448.0, float("nan"), value)
+
+
+@triton.jit
+def _from_e8m0(scales: tl.tensor) -> tl.tensor:
+    bits = scales.to(tl.int32)
+    return tl.where(bits == 0, 1 << 22, tl.where(bits == 255, 0x7FC00000, bits << 23)).to(tl.float32, bitcast=True)
+
+
+@triton.jit(do_not_specialize=["lookups", "steps", "last_row"])
+def _lookup_fp8(
+    rows_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lookups: int,
+    steps: int,
+    last_row: int,
+    GROUPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    # A tile's row is one scale's group. Loads as narrow as the stores spare a change of layout between them.
+    column = tl.max_contiguous(tl.arange(0, COLUMNS), 8)[None, :]
+    for step in range(steps):
+        group = tile_rows(step * tl.num_programs(0) + tl.program_id(0), ROWS)
+        live = group // GROUPS < lookups
+        row, valid = _source_rows(rows_ptr, group // GROUPS, live, last_row)
+        source = row * GROUPS + group % GROUPS
+        codes = tl.load(table_ptr + source * COLUMNS + column, live & valid, other=0)
+        scales = tl.load(scales_ptr + source, live & valid, other=0)
+        store(out_ptr + group * COLUMNS + column, _from_e4m3(codes) * _from_e8m0(scales), live)
+        tl.device_assert(valid, "rows: expected ids from 0 to num_rows - 1")
+
+
+def _tile(table: Tensor) -> Tile:
+    if table.dtype == torch.float8_e4m3fn:
+        return Tile(128, _GROUP, 4)
+    return row_tile(table.shape[1], 1024, 8192 // table.itemsize, 4)
+
+
+def lookup(rows: Tensor, table: Tensor, scales: Tensor | None, out: Tensor) -> None:
+    (num_rows, width), lookups, tile = table.shape, rows.numel(), _tile(table)
+    pieces = 1 if scales is None else width // _GROUP
+    tiles = cdiv(lookups * pieces, tile.rows)
+    programs = max(tiles if table.device == rows.device else min(tiles, _HOST_PROGRAMS), 1)
+    # The last row, unlike the count of 2³¹, always fits the same int32.
+    sizes = (lookups, loop_count(cdiv(tiles, programs)), num_rows - 1)
+    if scales is None:
+        _lookup[(programs,)](rows, table, out, *sizes, width, **tile.options(), **ASSERTING)
+    else:
+        codes = table.view(torch.uint8)
+        _lookup_fp8[(programs,)](rows, codes, scales, out, *sizes, pieces, **tile.options(), **ASSERTING)

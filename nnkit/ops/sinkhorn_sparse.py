@@ -1,0 +1,116 @@
+"""`sinkhorn_update` for a sparse gradient: the same step, without reading the rows that stay still.
+
+A row with no gradient only has its momentum multiplied by β. That factor is kept beside the row, as is its norm,
+which says whether it is under the mask. So three kinds of row exist in a step: touched ones have a gradient,
+coasting ones still move on their momentum, and the rest are left alone.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nnkit.functional import _listed_rows as eager
+from nnkit.functional._precision import compute_dtype
+from nnkit.functional.sinkhorn import next_col_scale, rate_on, require_finite
+from nnkit.ops._kernel import floats, kernel
+from nnkit.ops.sinkhorn import descend, select_update, step
+from nnkit.ops.sparse_rows import merge_rows
+
+# Whole-table scans go piece by piece, so that their scratch does not grow with the table.
+_SCAN = 2**24
+
+
+class LazyMomentum(NamedTuple):
+    """The momentum is `buffer`·`row_decay`[:, None], and `row_norm` holds its rows' norms."""
+
+    buffer: Tensor
+    row_decay: Tensor
+    row_norm: Tensor
+
+    @classmethod
+    def of(cls, buffer: Tensor, weight: Tensor, is_zero: bool) -> "LazyMomentum":
+        row_norm = buffer.new_zeros(len(buffer), dtype=compute_dtype(buffer, weight))
+        rows = max(_SCAN // buffer.shape[1], 1)
+        for piece, norms in () if is_zero else zip(buffer.split(rows), row_norm.split(rows), strict=True):
+            torch.linalg.vector_norm(piece, dim=1, dtype=norms.dtype, out=norms)
+        # An empty row's factor starts at 0, or it would end as a denormal, on which a CPU is slow.
+        return cls(buffer, row_norm.sign(), row_norm)
+
+
+@kernel("sinkhorn.momentum_update", mutates=("grad", "buffer"))
+def _refresh_rows(
+    grad: Tensor, ids: Tensor, buffer: Tensor, row_decay: Tensor, beta: float, nesterov: bool
+) -> tuple[Tensor, Tensor]:
+    return floats(grad, grad.shape[0]), floats(grad, grad.shape[0])
+
+
+def _balance(
+    backend: str, matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, sources: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if backend == "eager":
+        return eager.step(matrix, row_scale, col_scale, eps, sources)
+    return step(backend, matrix, row_scale, col_scale, eps, sources)[1:3]
+
+
+def _rows_above(row_norm: Tensor, least: Tensor) -> Tensor:
+    starts = range(0, max(len(row_norm), 1), _SCAN)
+    return torch.cat([(row_norm[start : start + _SCAN] > least).nonzero()[:, 0] + start for start in starts])
+
+
+@torch.no_grad()
+def sparse_update(
+    weight: Tensor,
+    grad: Tensor,
+    state: LazyMomentum,
+    *,
+    lr: float | Tensor,
+    momentum: float,
+    nesterov: bool,
+    steps: int,
+    tau: float,
+    gamma: float,
+    eps: float,
+    weight_decay: float,
+    rounding_seed: Tensor | None,
+) -> None:
+    """One step in place, for arguments that have been checked. This waits for the device."""
+    backend, (rows, width), eps = select_update(weight, *state), weight.shape, float(eps)
+    refresh = eager.refresh_rows if backend == "eager" else functools.partial(_refresh_rows, backend)
+    apply = eager.descend if backend == "eager" else functools.partial(descend, backend)
+    buffer, row_decay, row_norm = state
+
+    touched, direction = merge_rows(backend, grad)
+    direction = direction.to(row_decay.dtype)
+    row_decay.mul_(momentum)
+    row_norm.mul_(momentum).index_fill_(0, touched, 0)
+    direction_norm, momentum_norm = refresh(direction, touched, buffer, row_decay, float(momentum), nesterov)
+    require_finite(direction_norm)
+
+    # Without a gradient, a row's direction is this multiple of its momentum.
+    ahead = momentum if nesterov else 1.0
+    least = tau * (direction_norm.sum() + ahead * row_norm.sum()) / rows
+    touched_scale = (direction_norm > least).to(row_decay.dtype)
+    coasting = _rows_above(row_norm, least / ahead)
+    coasting_scale = row_decay[coasting].mul_(ahead)
+    row_decay.index_fill_(0, touched, 1)
+    row_norm.index_copy_(0, touched, momentum_norm)
+
+    col_scale = row_decay.new_ones(width)
+    for _ in range(steps // 2):
+        col_sumsq, touched_scale = _balance(backend, direction, touched_scale, col_scale, eps, None)
+        if len(coasting):
+            more, coasting_scale = _balance(backend, buffer, coasting_scale, col_scale, eps, coasting)
+            col_sumsq += more
+        col_scale = next_col_scale(col_scale, col_sumsq, eps)
+
+    rate = rate_on(weight.device, lr, row_decay.dtype)
+    rule = (col_scale, eps, gamma * math.sqrt(width), weight, rate, float(weight_decay), rounding_seed)
+    apply(direction, touched_scale, *rule, None, touched)
+    apply(buffer, coasting_scale, *rule, coasting, coasting)
+    if weight_decay:
+        still = torch.ones(rows, dtype=torch.bool, device=weight.device).index_fill_(0, touched, False)
+        still = still.index_fill_(0, coasting, False).nonzero()[:, 0]
+        apply(buffer, row_decay.new_zeros(len(still)), *rule, still, still)

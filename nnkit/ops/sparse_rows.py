@@ -1,0 +1,32 @@
+"""Sparse gradients that list whole rows, as those of Engram and `nn.Embedding` do."""
+
+import torch
+from torch import Tensor
+
+from nnkit.functional import lookup as eager
+from nnkit.functional._precision import compute_dtype
+from nnkit.functional._values import checked_ids
+from nnkit.functional.hash import MAX_ROWS
+from nnkit.ops.lookup import sum_by_slot
+
+
+def has_sparse_rows(grad: Tensor) -> bool:
+    return grad.is_sparse and grad.sparse_dim() == 1 and grad.ndim == 2
+
+
+def check_sparse_rows(grad: Tensor) -> None:
+    """torch builds sparse tensors without looking at their indices."""
+    if grad._nnz() > MAX_ROWS:
+        raise ValueError(f"grad: expected at most 2³¹ listed rows, got {grad._nnz()}")
+    checked_ids("grad", grad._indices(), grad.shape[0])
+
+
+def merge_rows(backend: str, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct ids, ascending, and a new tensor of each one's unrounded sum. This waits for the device."""
+    ids, values = grad._indices()[0], grad._values()
+    if grad.is_coalesced():
+        return ids, values.to(compute_dtype(values), memory_format=torch.contiguous_format, copy=True)
+    ids, slots = ids.unique(return_inverse=True)
+    if backend == "eager":
+        return ids, eager.sum_by_slot(values, slots, len(ids))
+    return ids, sum_by_slot(backend, values, slots, len(ids))

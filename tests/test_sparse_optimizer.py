@@ -1,0 +1,237 @@
+"""Sparse gradients give the dense algorithm's result, in the optimizer and in clipping."""
+
+import copy
+import io
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import nnkit
+from nnkit import SinkhornOptimizer
+from tests.harness import assert_same_bits
+
+ROWS = 24
+
+
+def sparse_rows(ids, values, rows=ROWS):
+    indices = torch.as_tensor(ids, dtype=torch.int64, device=values.device).unsqueeze(0)
+    return torch.sparse_coo_tensor(indices, values, (rows, values.shape[1]), check_invariants=False)
+
+
+def random_grad(param, step, count=6):
+    generator = torch.Generator().manual_seed(step)
+    ids = torch.randint(len(param), (count,), generator=generator)
+    return sparse_rows(ids, torch.randn(count, param.shape[1], generator=generator).to(param), len(param))
+
+
+def table(device, dtype=torch.float32, width=8):
+    return nn.Parameter(torch.randn(ROWS, width, device=device, dtype=dtype))
+
+
+def momentum_of(state):
+    return state["momentum_buffer"] * state["row_decay"][:, None] if "row_decay" in state else state["momentum_buffer"]
+
+
+def assert_follows_the_dense_step(param, grads, momenta=None, **chosen):
+    truth = nn.Parameter(param.detach().double())
+    ours, dense = SinkhornOptimizer([param], 0.1, **chosen), SinkhornOptimizer([truth], 0.1, **chosen)
+    dense.param_groups[0]["momentum_dtype"] = torch.float64
+    for step, grad in enumerate(grads):
+        param.grad, truth.grad, before = (
+            grad,
+            grad.double().to_dense(),
+            [param.detach().clone(), truth.detach().clone()],
+        )
+        for optimizer in (ours, dense) if momenta else ():
+            optimizer.param_groups[0]["momentum"] = momenta[step]
+        ours.step()
+        with nnkit.use_backend("eager"):
+            dense.step()
+        assert torch.equal(param.grad.double().to_dense(), truth.grad)
+        assert torch.equal((param != before[0]).any(1), (truth != before[1]).any(1)), "other rows moved"
+        torch.testing.assert_close(param.double(), truth, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(
+        momentum_of(ours.state[param]).double(), momentum_of(dense.state[truth]), rtol=1e-5, atol=1e-6
+    )
+    return ours.state[param]
+
+
+@settings(max_examples=8)
+@given(
+    width=st.sampled_from([1, 8, 40]),
+    chosen=st.fixed_dictionaries(
+        {
+            "momentum": st.sampled_from([0.5, 0.0, 0.95]),
+            "nesterov": st.booleans(),
+            "steps": st.sampled_from([3, 1, 11] if torch.cuda.is_available() else [3, 1]),
+            "tau": st.sampled_from([0.3, 1e-3, 0.0]),
+            "weight_decay": st.sampled_from([0.0, 0.1]),
+        }
+    ),
+)
+def test_matches_the_dense_step(width, chosen, backend, device, poisoned_allocations):
+    torch.manual_seed(0)
+    param = table(device, width=width)
+    assert_follows_the_dense_step(param, [random_grad(param, step) for step in range(5)], **chosen)
+
+
+def test_rows_wider_than_a_tile(backend, device):
+    param = nn.Parameter(torch.randn(5, 8200, device=device))
+    assert_follows_the_dense_step(
+        param,
+        [random_grad(param, step, count=2).coalesce() for step in range(2)],
+        steps=3 if device.type == "cpu" else 11,
+    )
+
+
+def test_a_masked_row_wakes_when_the_mean_falls(backend, device):
+    param, one = table(device), torch.randn(1, 8, device=device)
+    # Row 0 hides row 1, until its own momentum is cancelled.
+    grads = [sparse_rows([0, 1], torch.cat([one, 1e-3 * one.flip(1)])), sparse_rows([0], -0.5 * one)]
+    before = param.detach().clone()
+    assert_follows_the_dense_step(param, grads, momentum=0.5, nesterov=False, tau=0.5, steps=1)
+    assert (param != before).any(1).tolist() == [True, True] + [False] * (ROWS - 2)
+
+
+def test_a_momentum_schedule_and_every_kind_of_gradient(backend, device, monkeypatch):
+    monkeypatch.setattr("nnkit.ops.sinkhorn_sparse._SCAN", 7)
+    monkeypatch.setattr("nnkit.functional._listed_rows._PIECE", 16)
+    param = table(device)
+    grads = [random_grad(param, step) for step in range(7)]
+    grads[1], grads[2], grads[3] = grads[1].coalesce(), random_grad(param, 0, count=0), grads[3].to_dense()
+    grads[5] = grads[5].to_dense().to_sparse()
+    state = assert_follows_the_dense_step(param, grads, [0.9, 0.5, 0.8, 0.7, 0.9, 0.6, 0.9], steps=3, tau=0.2)
+    assert state["step"] == 7
+
+
+def test_rows_that_stay_still_are_not_read(backend, device):
+    param = table(device)
+    optimizer = SinkhornOptimizer([param], 0.1, steps=3)
+    param.grad = sparse_rows([2, 5], torch.randn(2, 8, device=device))
+    optimizer.step()
+    optimizer.state[param]["momentum_buffer"][8:] = torch.nan
+    optimizer.step()
+    assert param.isfinite().all()
+
+
+def test_stochastic_rounding_draws_the_dense_steps_noise(backend, device):
+    params = [nn.Parameter(torch.ones(ROWS, 64, device=device, dtype=torch.bfloat16)) for _ in range(2)]
+    for param, convert in zip(params, (torch.clone, torch.Tensor.to_dense), strict=True):
+        optimizer = SinkhornOptimizer([param], 5e-3, steps=3, stochastic_rounding=True, seed=3, weight_decay=0.1)
+        for step in range(3):
+            param.grad = convert(random_grad(param, step).coalesce())
+            optimizer.step()
+    assert (params[0] != 1).float().mean() > 0.2 and (params[0] != params[1]).float().mean() < 0.002
+
+
+@pytest.mark.parametrize("momentum_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_resume_is_bit_exact(momentum_dtype, backend, device):
+    def train(optimizer, param, steps):
+        for step in steps:
+            param.grad = random_grad(param, step)
+            optimizer.step()
+
+    param, file = table(device, torch.bfloat16), io.BytesIO()
+    unbroken = SinkhornOptimizer([param], 0.05, steps=3, stochastic_rounding=True, momentum_dtype=momentum_dtype)
+    train(unbroken, param, range(2))
+    torch.save(unbroken.state_dict(), file)
+    file.seek(0)
+    twin = nn.Parameter(param.detach().clone())
+    resumed = SinkhornOptimizer([twin], 1.0)
+    resumed.load_state_dict(torch.load(file, weights_only=True, map_location="cpu"))
+    train(unbroken, param, range(2, 4))
+    train(resumed, twin, range(2, 4))
+    assert_same_bits([twin, resumed.state[twin]], [param, unbroken.state[param]])
+
+
+def test_state_of_format_version_1_continues(backend, device):
+    param, buffer = table(device), torch.randn(ROWS, 8)
+    group = {"lr": 0.1, "momentum": 0.9, "nesterov": True, "steps": 3, "tau": 1e-3, "gamma": 0.18, "eps": 1e-20}
+    group |= {"weight_decay": 0.0, "momentum_dtype": torch.float32, "stochastic_rounding": False, "seed": 0}
+    saved = {
+        "state": {0: {"momentum_buffer": buffer, "step": torch.tensor(5)}},
+        "param_groups": [group | {"format_version": 1, "params": [0]}],
+    }
+    optimizer, expected = SinkhornOptimizer([param], 1.0), param.detach().cpu().clone()
+    optimizer.load_state_dict(saved)
+    param.grad = random_grad(param, 0)
+    optimizer.step()
+    nnkit.functional.sinkhorn_update(expected, param.grad.to_dense().cpu(), buffer, 0.1, momentum=0.9, steps=3)
+    torch.testing.assert_close(param.cpu(), expected)
+    assert optimizer.state[param]["step"] == 6 and optimizer.state_dict()["param_groups"][0]["format_version"] == 2
+
+    halved = optimizer.state_dict()
+    halved["state"] = {0: {name: value for name, value in halved["state"][0].items() if name != "row_decay"}}
+    with pytest.raises(TypeError, match="row_decay: expected a tensor"):
+        optimizer.load_state_dict(halved)
+
+
+@pytest.mark.parametrize(("row", "value"), [(ROWS, 1.0), (-1, 1.0), (3, math.nan)])
+def test_a_faulty_gradient_changes_nothing_on_a_cpu(row, value):
+    params = [table("cpu"), table("cpu")]
+    optimizer = SinkhornOptimizer(params, 0.1)
+    for param in params:
+        param.grad = random_grad(param, 0)
+    optimizer.step()
+    before = copy.deepcopy([params, optimizer.state_dict()["state"]])
+    params[1].grad = sparse_rows([row], torch.full((1, 8), value))
+    with pytest.raises(ValueError, match=r"^grad: expected"):
+        optimizer.step()
+    assert_same_bits([params, optimizer.state_dict()["state"]], before)
+
+
+@pytest.mark.large
+def test_a_large_step_repeats_its_bits_in_little_scratch(triton_backend, device):
+    results = []
+    for _ in range(2):
+        param = nn.Parameter(torch.zeros(2**22, 256, device=device))
+        optimizer = SinkhornOptimizer([param], 0.1)
+        for step in range(3):
+            grad = random_grad(param, step, count=2**15)
+            # Most of it lands on a few rows.
+            param.grad = sparse_rows(
+                grad._indices()[0] >> torch.arange(2**15, device=device) % 22, grad._values(), 2**22
+            )
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            optimizer.step()
+        assert torch.cuda.max_memory_allocated() - before < 1.5 * grad._values().nbytes
+        results.append(param.detach())
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("norm_type", [2.0, 1, "inf"])
+@pytest.mark.parametrize("max_norm", [0.5, math.inf])
+def test_clipping_matches_torchs_on_the_dense_gradients(norm_type, max_norm, backend, device):
+    params = [table(device) for _ in range(5)]
+    repeats = sparse_rows([3, 7, 3, 3], torch.randn(4, 8, device=device))
+    grads = [repeats, torch.randn_like(params[0]), repeats.to_dense().to_sparse(), random_grad(params[0], 0, count=0)]
+    twins = copy.deepcopy(params)
+    for param, twin, grad in zip(params, twins, grads, strict=False):
+        param.grad, twin.grad = grad, grad.to_dense().clone()
+    total = nnkit.clip_grad_norm_(iter(params + params[:2]), max_norm, norm_type)
+    torch.testing.assert_close(total, nn.utils.clip_grad_norm_(twins, max_norm, norm_type))
+    torch.testing.assert_close([grad.to_dense() for grad in grads], [twin.grad for twin in twins[:4]])
+
+
+def test_clipping_sums_repeats_unrounded_and_spans_devices(device):
+    params = [table(device), table("cpu", torch.bfloat16, width=1)]
+    params[0].grad = torch.zeros_like(params[0])
+    params[1].grad = sparse_rows([4] * 1024, torch.ones(1024, 1, dtype=torch.bfloat16))
+    assert nnkit.clip_grad_norm_(params, 2.0) == 1024 and params[1].grad.to_dense()[4] == 2
+
+
+def test_clipping_refuses_before_it_scales():
+    param = table("cpu")
+    assert nnkit.clip_grad_norm_(param, 1.0) == 0
+    param.grad = sparse_rows([1, 1], torch.tensor([[math.inf] * 8, [1.0] * 8]))
+    with pytest.raises(RuntimeError, match="non-finite"):
+        nnkit.clip_grad_norm_(param, 1.0, error_if_nonfinite=True)
+    for name, arguments in (("max_norm", (-1.0,)), ("max_norm", (math.nan,)), ("norm_type", (1.0, 0))):
+        with pytest.raises(ValueError, match=f"^{name}: expected"):
+            nnkit.clip_grad_norm_(param, *arguments)
+    assert (param.grad._values()[1] == 1).all()
