@@ -1,4 +1,4 @@
-"""The command line that both suites share, and the JSON that it writes."""
+"""The command line that the suites share, and the JSON that it writes."""
 
 import argparse
 import contextlib

@@ -61,6 +61,9 @@ def _compiled(definition: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _definition(workload: Workload, device: torch.device, compiled: bool = False) -> Step:
+    if workload.build:
+        nnkit.set_backend("eager")
+        return workload.build(workload, device)
     case = CASES[workload.name]
     # Where the kernels may round to TF32, so may torch.
     torch.set_float32_matmul_precision("high" if case.tf32 and workload.dtype != torch.float32 else "highest")
@@ -88,5 +91,5 @@ CONTENDERS = {
         compiling=untuned.inductor_autotuners,
         processes=8,
     ),
-    "eager": Contender(lambda workload: not workload.build, _definition, compiling=None),
+    "eager": Contender(lambda workload: not workload.build or workload.builds_eager, _definition, compiling=None),
 }

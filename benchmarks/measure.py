@@ -141,6 +141,9 @@ def measure(workload: Workload, step: Step, device: torch.device) -> dict[str, A
     if workload.mode == GRAPH:
         return _replay_time(step, flush)
     repeats = _repeats(step, flush)
+    if workload.repeats:
+        repeats = workload.repeats
+        _elapsed(step, flush, repeats // 3)
     elapsed = _elapsed_time(step, flush, repeats, workload.blocks)
     return elapsed | _kernel_time(step, flush, min(15, repeats // 3), workload.blocks) | _memory(step)
 

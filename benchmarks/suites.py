@@ -1,12 +1,14 @@
 """The workloads of each command, most important first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from benchmarks import networks
-from benchmarks.workload import FORWARD, GRAPH, TRAINING, Workload
+import torch
+
+from benchmarks import large_tables, networks
+from benchmarks.workload import FORWARD, GRAPH, STEP, TRAINING, Workload
 from tests.cases import CASES
 
 HEADLINES = ("mhc_block", "mhc_stack", "engram_gate", "sinkhorn_update")
@@ -21,7 +23,12 @@ STACKS: dict[str, dict[str, Any]] = {
 
 def workloads(suite: str, tokens: int | None = None, width: int | None = None) -> dict[str, Workload]:
     """A suite's workloads by key. `tokens` and `width` replace the full sizes."""
-    listed = sorted(_ops(tokens, width), key=_rank) if suite == "ops" else _model(tokens or 8192, width or 7168)
+    if suite == "ops":
+        listed: Iterable[Workload] = sorted([*_ops(tokens, width), *_lookups(tokens, width)], key=_rank)
+    elif suite == "engram":
+        listed = [*_optimizer_steps(tokens or 2**24, width or 256), *_host_tables(tokens)]
+    else:
+        listed = _model(tokens or 8192, width or 7168)
     return {workload.key: workload for workload in listed}
 
 
@@ -85,3 +92,44 @@ def _model(tokens: int, width: int) -> Iterator[Workload]:
         build = partial(networks.stack_step, blocks=32, recompute=recompute)
         details = {"blocks": 32, "sublayer": "identity"}
         yield Workload(name, TRAINING, tokens, sizes, footprint=200 * row, build=build, details=details)
+
+
+def _lookups(tokens: int | None, width: int | None) -> Iterator[Workload]:
+    sizes, table_size = {"columns": 24, "width": width or 256}, 100 if tokens else 2**20
+    values = (tokens or 8192) * sizes["columns"] * sizes["width"]
+    for name, read in (("engram_hash_and_lookup", 2 * values), ("engram_hash_and_fp8_lookup", values + values // 32)):
+        yield Workload(
+            name,
+            FORWARD,
+            tokens or 8192,
+            sizes,
+            floor_bytes=read + 2 * values,
+            footprint=2 * table_size * sizes["columns"] * sizes["width"],
+            build=partial(large_tables.lookup_step, fp8="fp8" in name),
+            builds_eager=True,
+            details={"table_size": table_size},
+        )
+
+
+def _optimizer_steps(rows: int, width: int) -> Iterator[Workload]:
+    step = partial(large_tables.optimizer_step, kind="sparse")
+    sparse = Workload("step_sparse", FORWARD, rows, {"width": width}, torch.float32, footprint=16 * rows * width)
+    yield replace(sparse, build=step)
+    yield replace(sparse, name="step_sparse_coasting", build=partial(step, turns=5), baseline=sparse.key)
+    for kind in ("dense", "adamw"):
+        yield replace(sparse, name=f"step_{kind}", build=partial(step, kind=kind), baseline=sparse.key)
+
+
+def _host_tables(tokens: int | None) -> Iterator[Workload]:
+    """At full size, the `gpu` preset with a table of 32 GiB."""
+    details = {"preset": "tiny" if tokens else "gpu", "warm_up_steps": 1 if tokens else large_tables.WARM_UP_STEPS}
+    sizes, step = {"rows": 2**10 if tokens else 2**27}, large_tables.preset_step
+    on_device = Workload("preset_device", FORWARD, tokens or 8192, sizes, footprint=2**36, repeats=40, details=details)
+    yield replace(on_device, build=partial(step, host=False))
+    on_host = replace(on_device, name="preset_host", build=partial(step, host=True), baseline=on_device.key)
+    yield on_host
+    yield replace(on_host, name="preset_host_no_prefetch", build=partial(step, host=True, prefetch=False))
+    # With its momentum and dense gradient, the large table would not fit on the device.
+    training = replace(on_device, mode=STEP, sizes={}, repeats=None, build=partial(step, host=False))
+    yield training
+    yield replace(on_host, mode=STEP, repeats=None, baseline=training.key)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from benchmarks.workload import STEP
+
 Run = dict[str, Any]
 
 TITLES = {
@@ -90,18 +92,21 @@ def memory(runs: list[Run]) -> str:
     return _markdown(["MiB", "shape", "pass", *TITLES.values(), "run"], body)
 
 
-def model(runs: list[Run]) -> str:
+def model(runs: list[Run], suite: str = "model") -> str:
     body = []
-    for row in rows(runs, "model"):
+    for row in rows(runs, suite):
         result, plain = row.result("nnkit"), row.baseline.get("nnkit", {})
         cells = []
         for metric in ("elapsed_us", "kernel_us"):
             both = metric in result and metric in plain
-            cost = f" ({result[metric] / plain[metric] - 1:+.1%})" if both else ""
+            ratio = result[metric] / plain[metric] if both else 0
+            cost = "" if not both else f" ({ratio - 1:+.1%})" if ratio < 2 else f" ({ratio:.1f}×)"
             cells.append(_cell(row, "nnkit", metric, 1000) + cost)
-        cells += [figure(result.get(metric), 2**20) for metric in ("peak_bytes", "held_bytes")]
-        body.append([*row.label[:2], *cells, _run_number(row, runs)])
-    header = ["network", "shape", "elapsed, ms", "kernels, ms", "peak, MiB", "held after forward, MiB", "run"]
+        cells.append(figure(result.get("peak_bytes"), 2**20))
+        name = row.label[0] + (", training" if row.workload["mode"] == STEP else "")
+        held = figure(result.get("held_bytes"), 2**20) if suite == "model" else ""
+        body.append([name, row.label[1], *cells, held, _run_number(row, runs)])
+    header = ["workload", "shape", "elapsed, ms", "kernels, ms", "peak, MiB", "held after forward, MiB", "run"]
     return _markdown(header, body)
 
 
@@ -126,7 +131,7 @@ def summary(run: Run) -> str:
             cells.append(f"{contender} {spent}")
             if "error" in result:
                 errors.setdefault(f"{contender}: {result['error']}", []).append(label)
-            elif run["suite"] == "model" and "peak_bytes" in result:
+            elif run["suite"] != "ops" and "peak_bytes" in result:
                 cells += [f"{kind} {figure(result[f'{kind}_bytes'], 2**20)} MiB" for kind in ("peak", "held")]
         lines.append(f"{label}: {'  '.join(cells)}")
     lines += [f"FAILED {error} ({len(labels)}, first {labels[0]})" for error, labels in errors.items()]

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import measure, suites
 from benchmarks.contenders import CONTENDERS, Contender
-from benchmarks.workload import Workload
+from benchmarks.workload import STEP, Workload
 
 
 def _perform(action: str, contender: Contender, workload: Workload, device: torch.device) -> dict[str, Any]:
@@ -20,6 +20,9 @@ def _perform(action: str, contender: Contender, workload: Workload, device: torc
         if action == "measure":
             return measure.measure(workload, contender.step(workload, device), device)
         assert contender.compiling is not None
+        if workload.mode == STEP:
+            # Its own warm-up compiles what it needs, and is too long to run twice.
+            return {}
         with contender.compiling():
             contender.step(workload, device)()
         return {}

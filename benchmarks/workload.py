@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tests.harness import tensors_in, upstream
 
-FORWARD, TRAINING, GRAPH = "forward", "forward+backward", "graph"
+FORWARD, TRAINING, GRAPH, STEP = "forward", "forward+backward", "graph", "training step"
 
 
 class Step:
@@ -48,6 +48,10 @@ class Workload:
     blocks: int = 1
     # Makes nnkit's step, for a workload that no other contender runs.
     build: Callable[["Workload", torch.device], Step] | None = None
+    # `build` runs on the eager backend too.
+    builds_eager: bool = False
+    # How many calls are timed, where the time allowed would give too few.
+    repeats: int | None = None
     # The key of the workload whose times this one is compared with.
     baseline: str | None = None
     details: dict[str, Any] = field(default_factory=dict)

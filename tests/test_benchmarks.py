@@ -16,7 +16,7 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.measure import Activity, busy_times
 from benchmarks.process import Process
 from benchmarks.schedule import assign
-from benchmarks.workload import TRAINING
+from benchmarks.workload import FORWARD, TRAINING
 from tests.cases import CASES
 
 ROOT = Path(__file__).parents[1]
@@ -30,6 +30,10 @@ def command(module, *arguments):
 
 def jobs(only=None, contenders=tuple(CONTENDERS)):
     return select_jobs("ops", argparse.Namespace(only=only, contenders=contenders, tokens=None, width=None))
+
+
+def built(suite, tokens=2):
+    return [each for each in suites.workloads(suite, tokens, 32).values() if each.build]
 
 
 @pytest.fixture
@@ -77,12 +81,23 @@ def test_every_shape_is_a_workload_and_headlines_come_first():
 
 @pytest.mark.parametrize(
     "workload",
-    [each for suite in ("ops", "model") for each in suites.workloads(suite, 2, 16).values() if each.build],
+    [each for suite in ("ops", "model") for each in built(suite) if each.mode == TRAINING],
     ids=lambda workload: workload.name,
 )
 def test_networks_run_backward_to_their_input(workload):
     grads = workload.build(workload, torch.device("cpu"))()
-    assert grads[0].shape[-1] == 16 and grads[0].isfinite().all() and grads[0].any()
+    assert grads[0].shape[-1] == 32 and grads[0].isfinite().all() and grads[0].any()
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [each for suite in ("ops", "engram") for each in built(suite, 40) if each.mode != TRAINING],
+    ids=lambda workload: f"{workload.name}-{workload.mode}",
+)
+def test_the_steps_on_large_tables_run(workload, device):
+    outputs = workload.build(workload, device)()
+    assert len(outputs) == (workload.mode == FORWARD and not workload.name.startswith("step_"))
+    assert all(output.isfinite().all() and output.any() for output in outputs)
 
 
 def test_a_stack_brings_its_baseline_which_a_peer_tunes_once():

@@ -1,4 +1,4 @@
-"""TileKernels' Engram gate, and its fused mHC forward."""
+"""TileKernels' Engram hash and gate, and its fused mHC forward."""
 
 from typing import Any
 
@@ -9,12 +9,22 @@ from benchmarks.workload import TRAINING, Step, Workload
 
 
 def runs(workload: Workload) -> bool:
+    if workload.name == "engram_hash":
+        return True
     supported = workload.name == "engram_gate" or (workload.name == "mhc_block" and workload.mode != TRAINING)
     return supported and workload.dtype == torch.bfloat16 and workload.sizes["streams"] == 4
 
 
 def step(workload: Workload, arguments: dict[str, Any]) -> Step:
+    if workload.name == "engram_hash":
+        return _hash(arguments)
     return _gate(arguments, workload.mode == TRAINING) if workload.name == "engram_gate" else _block(arguments)
+
+
+def _hash(arguments: dict[str, Any]) -> Step:
+    from tile_kernels.engram import engram_hash
+
+    return Step(lambda: engram_hash(**arguments))
 
 
 def _gate(arguments: dict[str, Any], training: bool) -> Step:
