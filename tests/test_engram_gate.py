@@ -12,7 +12,16 @@ from nnkit.ops.gate import _gate_backward
 from tests.cases import CASES
 from tests.cases.case import Maker
 from tests.cases.engram_gate import statistics
-from tests.harness import assert_matches_definition, dissimilarity, in_float64, leaves, prepare, run, upstream
+from tests.harness import (
+    assert_matches_definition,
+    assert_same_bits,
+    dissimilarity,
+    in_float64,
+    leaves,
+    prepare,
+    run,
+    upstream,
+)
 
 CASE = CASES["engram_gate"]
 
@@ -46,6 +55,15 @@ def test_zero_rows_stay_finite(backend, device):
     assert all(tensor.isfinite().all() for tensor in run(replace(CASE, steady=None), CASE.op, arguments).tensors)
 
 
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_masked_tokens_kv_is_harmless(poison, backend, device):
+    case, arguments = replace(CASE, steady=None), CASE.inputs(Maker((5,), torch.bfloat16, device), 4, 16)
+    arguments["mask"] = torch.tensor([True, False, True, True, False], device=device)
+    expected = run(case, case.op, arguments)
+    arguments["kv"][~arguments["mask"]] = poison
+    assert_same_bits(run(case, case.op, arguments).tensors, expected.tensors)
+
+
 def test_keys_may_have_another_dtype_than_the_streams(backend, device):
     arguments = CASE.inputs(Maker((5,), torch.float32, device), 4, 40)
     assert_matches_definition(CASE, arguments | {"kv": arguments["kv"].bfloat16()})
@@ -73,7 +91,7 @@ def test_accuracy_at_model_widths(width, triton_backend, device, record_property
 
     [grad], inputs = upstream([expected]), leaves(CASE, arguments)
     stats = torch.stack(statistics(arguments, torch.float32), -1)
-    grads = _gate_backward("triton", grad, *inputs, stats, 1e-6)
+    grads = _gate_backward("triton", grad, *inputs, None, stats, 1e-6)
     backward = max(map(dissimilarity, grads, torch.autograd.grad(expected, inputs, grad)))
     record_property("dissimilarity", (forward, backward))
     assert forward < 2e-10 and backward < 1e-8

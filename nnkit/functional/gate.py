@@ -48,6 +48,9 @@ def gated_values(
     """gateᵢ·v [..., n, d], unrounded, for arguments that `check_engram_gate` has accepted."""
     dtype = compute_dtype(x, kv, weight_hidden, weight_embed)
     streams, width = x.shape[-2:]
+    if mask is not None:
+        # A gate of 0 would let a NaN through. Ones, unlike zeros, have a finite rstd for any eps.
+        x, kv = x.where(mask[..., None, None], 1.0), kv.where(mask.unsqueeze(-1), 1.0)
     keys, value = kv.to(dtype).unflatten(-1, (streams + 1, width)).split((streams, 1), -2)
     weight = weight_hidden.to(dtype) * weight_embed.to(dtype)
     gate = gate_statistics(x.to(dtype), keys, weight, clamp_value, eps)[1]
@@ -73,7 +76,8 @@ def engram_gate(
         zᵢ  = Σ(xᵢ·weight_hiddenᵢ·weight_embedᵢ·kᵢ)·rstd(xᵢ)·rstd(kᵢ)/√d
         x'ᵢ = xᵢ + σ(sign(zᵢ)·√max(|zᵢ|, clamp_value))·v
 
-    Where the bool `mask` [...] is False, the gate is 0.
+    Where the bool `mask` [...] is False, x passes through, and a NaN or an infinity in that token's kv
+    reaches no output and no gradient.
     """
     check_engram_gate(x, kv, weight_hidden, weight_embed, clamp_value, eps, mask)
     wide = x.to(compute_dtype(x, kv, weight_hidden, weight_embed))

@@ -21,13 +21,20 @@ def _gate_forward(
     eps: float,
     save: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The output and, if `save`, the statistics [..., n, 4]: dot, gate, rstd of x, rstd of the key."""
+    """The output and, if `save`, the statistics [..., n, 4]: dot, gate, rstd of x, rstd of the key; 0 if masked."""
     return like(x), floats(x, *x.shape[:-1], 4 if save else 0)
 
 
 @kernel("engram.gate_backward")
 def _gate_backward(
-    grad: Tensor, x: Tensor, kv: Tensor, weight_hidden: Tensor, weight_embed: Tensor, stats: Tensor, clamp_value: float
+    grad: Tensor,
+    x: Tensor,
+    kv: Tensor,
+    weight_hidden: Tensor,
+    weight_embed: Tensor,
+    mask: Tensor | None,
+    stats: Tensor,
+    clamp_value: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return like(x), like(kv), like(weight_hidden), like(weight_embed)
 
@@ -49,16 +56,15 @@ class _Gate(torch.autograd.Function):
         eps: float,
     ) -> Tensor:
         out, stats = _gate_forward(backend, x, kv, weight_hidden, weight_embed, mask, clamp_value, eps, True)
-        # A masked token's gate is 0, and so is its slope: backward needs no mask.
-        ctx.save_for_backward(x, kv, weight_hidden, weight_embed, stats)
+        ctx.save_for_backward(x, kv, weight_hidden, weight_embed, mask, stats)
         ctx.backend, ctx.clamp_value = backend, clamp_value
         return out
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, kv, weight_hidden, weight_embed, stats = ctx.saved_tensors
-        grads = _gate_backward(ctx.backend, grad, x, kv, weight_hidden, weight_embed, stats, ctx.clamp_value)
+        x, kv, weight_hidden, weight_embed, mask, stats = ctx.saved_tensors
+        grads = _gate_backward(ctx.backend, grad, x, kv, weight_hidden, weight_embed, mask, stats, ctx.clamp_value)
         return None, *grads, None, None, None
 
 

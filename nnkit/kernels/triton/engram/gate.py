@@ -2,6 +2,7 @@
 
 A program takes one stream. It keeps the product of the two weights in registers and walks over the
 tokens. A row wider than a tile takes two launches: REDUCE writes partial sums and APPLY reads them.
+Without `out`, only the statistics are written, and v is not read.
 """
 
 import torch
@@ -51,7 +52,6 @@ def _gate(
     PHASE: tl.constexpr,
     STREAMS: tl.constexpr,
     WIDTH: tl.constexpr,
-    STAGES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -61,14 +61,17 @@ def _gate(
     weight_at = stream * WIDTH + column
     weight = load(weight_hidden_ptr + weight_at, column < WIDTH) * load(weight_embed_ptr + weight_at, column < WIDTH)
 
-    for step in tl.range(steps, num_stages=STAGES):
+    for step in range(steps):
         token = tile_rows(step * tl.num_programs(1) + tl.program_id(1), ROWS)
         live = token < tokens
         mask, row = live & (column < WIDTH), token * STREAMS + stream
         kv = kv_ptr + token * ((STREAMS + 1) * WIDTH) + column
         x = load(x_ptr + row * WIDTH + column, mask)
         key = load(kv + stream * WIDTH, mask)
-        value = load(kv + STREAMS * WIDTH, mask)
+        if out_ptr is not None:
+            value = load(kv + STREAMS * WIDTH, mask)
+        if mask_ptr is not None:
+            unmasked = tl.load(mask_ptr + token, live, other=0) != 0
         dot, x_squares, key_squares = row_totals(
             (x * weight * key, x * x, key * key), partials_ptr, row, live, BLOCKS, PHASE
         )
@@ -80,14 +83,19 @@ def _gate(
             root = tl.sqrt_rn(tl.maximum(tl.abs(z), clamp_value))
             # The last `z` is 0 or NaN.
             gate = sigmoid(tl.where(z > 0, root, tl.where(z < 0, -root, z)))
-            if mask_ptr is not None:
-                gate = tl.where(tl.load(mask_ptr + token, live, other=0) != 0, gate, 0.0)
-            store(out_ptr + row * WIDTH + column, tl.fma(gate, value, x), mask)
+            if out_ptr is not None:
+                if mask_ptr is not None:
+                    # A gate of 0 alone would let a NaN through.
+                    gate, value = tl.where(unmasked, gate, 0.0), tl.where(unmasked, value, 0.0)
+                store(out_ptr + row * WIDTH + column, tl.fma(gate, value, x), mask)
             if stats_ptr is not None:
                 stats = (dot, gate, rstd_x, rstd_key)
                 for i in tl.static_range(4):
+                    stat = stats[i]
+                    if mask_ptr is not None:
+                        stat = tl.where(unmasked, stat, 0.0)
                     # Triton 3.9's interpreter makes integers of `live & (block == 0)`, and refuses them as a mask.
-                    tl.store(stats_ptr + row * 4 + i, stats[i], tl.where(block == 0, live, False))
+                    tl.store(stats_ptr + row * 4 + i, stat, tl.where(block == 0, live, False))
 
 
 def phases(x: Tensor, tile: Tile, terms: int) -> tuple[tuple[int, ...], Tensor | None]:
@@ -113,7 +121,7 @@ def gate_forward(
     clamp_value: float,
     eps: float,
     save: bool,
-    out: Tensor,
+    out: Tensor | None,
     stats: Tensor,
 ) -> None:
     (streams, width), tokens, tile = x.shape[-2:], x.shape[:-2].numel(), _tile(x)
@@ -123,6 +131,6 @@ def gate_forward(
     for phase in launches:
         _gate[(siblings, programs)](
             *(x, kv, weight_hidden, weight_embed, mask, out, stats if save else None, partials),
-            *(tokens, steps, clamp_value, eps, phase, streams, width, tile.stages),
+            *(tokens, steps, clamp_value, eps, phase, streams, width),
             **tile.options(),
         )

@@ -3,6 +3,9 @@
 A program takes one stream and sums the gradient of the weights' product over its tokens. The value's
 gradient spans the streams, so each stream's program writes one slice of it. The other streams' share of
 the incoming gradient is in L2 then, because their programs are reading it too.
+
+The convolution adds its own gradients through `extra_value` [T, d] and `extra_rows` [T, n + 1]. The
+latter holds the gradient of each gate's logarithm, and then a factor c for a term c·v in v's gradient.
 """
 
 from torch import Tensor
@@ -15,6 +18,11 @@ from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two, row_tile, shar
 from nnkit.kernels.triton.partial_sums import launch_over_sums, own_sums
 
 
+@triton.jit
+def _unmasked(mask_ptr: tl.tensor, token: tl.tensor, tokens: int) -> tl.tensor:
+    return tl.load(mask_ptr + token, token < tokens, other=0) != 0
+
+
 @triton.jit(do_not_specialize=["tokens", "steps"])
 def _gate_backward(
     grad_ptr: tl.tensor,
@@ -22,7 +30,10 @@ def _gate_backward(
     kv_ptr: tl.tensor,
     weight_hidden_ptr: tl.tensor,
     weight_embed_ptr: tl.tensor,
+    mask_ptr: tl.tensor,
     stats_ptr: tl.tensor,
+    extra_value_ptr: tl.tensor,
+    extra_rows_ptr: tl.tensor,
     grad_x_ptr: tl.tensor,
     grad_kv_ptr: tl.tensor,
     weight_partials_ptr: tl.tensor,
@@ -35,7 +46,6 @@ def _gate_backward(
     WIDTH: tl.constexpr,
     SLICE: tl.constexpr,
     PADDED_SLICE: tl.constexpr,
-    STAGES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -48,19 +58,34 @@ def _gate_backward(
     weight = load(weight_hidden_ptr + weight_at, column < WIDTH) * load(weight_embed_ptr + weight_at, column < WIDTH)
 
     grad_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in tl.range(steps, num_stages=STAGES):
+    if mask_ptr is not None:
+        # Read a step ahead, because the other loads wait for it.
+        next_unmasked = _unmasked(mask_ptr, tile_rows(tl.program_id(1), ROWS), tokens)
+    for step in range(steps):
         token = tile_rows(step * tl.num_programs(1) + tl.program_id(1), ROWS)
         live = token < tokens
         mask, row = live & (column < WIDTH), token * STREAMS + stream
         at, kv_at = row * WIDTH + column, token * ((STREAMS + 1) * WIDTH)
         grad = load(grad_ptr + at, mask)
-        value = load(kv_ptr + kv_at + STREAMS * WIDTH + column, mask)
-        x = load(x_ptr + at, mask)
-        key = load(kv_ptr + kv_at + stream * WIDTH + column, mask)
+        # A masked token's inputs may hold NaN, so they are not read.
+        unmasked = live
+        if mask_ptr is not None:
+            unmasked = next_unmasked
+            next_unmasked = _unmasked(mask_ptr, token + tl.num_programs(1) * ROWS, tokens)
+        wanted = unmasked & (column < WIDTH)
+        value = load(kv_ptr + kv_at + STREAMS * WIDTH + column, wanted)
+        x = load(x_ptr + at, wanted)
+        key = load(kv_ptr + kv_at + stream * WIDTH + column, wanted)
         stats = stats_ptr + row * 4
         dot, gate = load(stats, live), load(stats + 1, live)
         rstd_x, rstd_key = load(stats + 2, live), load(stats + 3, live)
         grad_value = tl.zeros((ROWS, PADDED_SLICE), tl.float32)
+        if extra_rows_ptr is not None:
+            extras = extra_rows_ptr + token * (STREAMS + 1)
+            grad_log_gate = load(extras + stream, live)
+            value_slice = load(kv_ptr + kv_at + STREAMS * WIDTH + slice_column, unmasked & in_slice)
+            grad_value = load(extra_value_ptr + token * WIDTH + slice_column, live & in_slice)
+            grad_value = tl.fma(load(extras + STREAMS, live), value_slice, grad_value)
         for i in tl.static_range(STREAMS):
             other = token * STREAMS + i
             share = load(grad_ptr + other * WIDTH + slice_column, live & in_slice)
@@ -70,7 +95,10 @@ def _gate_backward(
         if PHASE != REDUCE:
             z = dot * rstd_x * rstd_key * WIDTH**-0.5
             root = tl.sqrt(tl.maximum(tl.abs(z), clamp_value))
-            grad_z = tl.where(tl.abs(z) < clamp_value, 0.0, grad_gate * gate * (1 - gate) / (2 * root))
+            pull = grad_gate * gate
+            if extra_rows_ptr is not None:
+                pull += grad_log_gate
+            grad_z = tl.where(tl.abs(z) < clamp_value, 0.0, pull * (1 - gate) / (2 * root))
             grad_dot = grad_z * rstd_x * rstd_key * WIDTH**-0.5
             shrink = grad_z * z * (1 / WIDTH)
             scaled_weight = grad_dot * weight
@@ -114,12 +142,15 @@ def gate_backward(
     kv: Tensor,
     weight_hidden: Tensor,
     weight_embed: Tensor,
+    mask: Tensor | None,
     stats: Tensor,
     clamp_value: float,
     grad_x: Tensor,
     grad_kv: Tensor,
     grad_hidden: Tensor,
     grad_embed: Tensor,
+    extra_value: Tensor | None = None,
+    extra_rows: Tensor | None = None,
 ) -> None:
     (streams, width), tokens, tile = x.shape[-2:], x.shape[:-2].numel(), _tile(x)
     siblings = streams * cdiv(width, tile.columns)
@@ -129,8 +160,9 @@ def gate_backward(
     launches, partials = phases(x, tile, terms=1)
     for phase in launches:
         _gate_backward[(siblings, programs)](
-            *(grad, x, kv, weight_hidden, weight_embed, stats, grad_x, grad_kv, weight_partials, partials),
-            *(tokens, steps, clamp_value, phase, streams, width, value_slice, power_of_two(value_slice), tile.stages),
+            *(grad, x, kv, weight_hidden, weight_embed, mask, stats, extra_value, extra_rows),
+            *(grad_x, grad_kv, weight_partials, partials),
+            *(tokens, steps, clamp_value, phase, streams, width, value_slice, power_of_two(value_slice)),
             **tile.options(),
         )
     launch_over_sums(_sum_weight_grads, weight_partials, weight_hidden, weight_embed, grad_hidden, grad_embed)
