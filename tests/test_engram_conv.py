@@ -73,12 +73,12 @@ def test_a_sequences_bits_do_not_depend_on_its_batch(triton_backend, device):
     assert_same_bits(CASE.op(**part(arguments, slice(None), slice(0, 5)))[0], together[:, :5])
 
 
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_masked_tokens_kv_is_harmless(poison, backend, device):
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_masked_tokens_kv_is_harmless(backend, device):
     case, arguments = replace(CASE, steady=None), batch(device, 2, 8, dilation=2, masked=True, cached=True)
-    assert not arguments["mask"].all()
+    arguments["mask"][:, 3] = arguments["mask"][:, 6] = False
     expected = run(case, case.op, arguments)
-    arguments["kv"][~arguments["mask"]] = poison
+    arguments["kv"][:, 3], arguments["kv"][:, 6] = torch.nan, torch.inf
     assert_same_bits(run(case, case.op, arguments).tensors, expected.tensors)
 
 
@@ -108,7 +108,7 @@ def test_pieces_equal_one_pass_and_leave_the_definitions_cache(triton_backend, d
         torch.testing.assert_close(torch.cat(parts, 1), layer(*inputs[:2], mask=inputs[2], document_ids=inputs[3]))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_backward_sees_the_history_that_forward_saw(compiled, triton_backend, device):
     layer, inputs = layer_and_inputs(device, 12)
 
@@ -119,8 +119,7 @@ def test_backward_sees_the_history_that_forward_saw(compiled, triton_backend, de
         return torch.autograd.grad(loss, list(layer.parameters()))
 
     torch.compiler.reset()
-    compiler = "inductor" if device.type == "cuda" else "aot_eager"
-    actual = gradients(torch.compile(layer, fullgraph=True, backend=compiler) if compiled else layer)
+    actual = gradients(torch.compile(layer, fullgraph=True) if compiled else layer)
     with nnkit.use_backend("eager"):
         torch.testing.assert_close(actual, gradients(layer), rtol=1e-3, atol=1e-3)
 

@@ -55,6 +55,7 @@ def test_zero_rows_stay_finite(backend, device):
     assert all(tensor.isfinite().all() for tensor in run(replace(CASE, steady=None), CASE.op, arguments).tensors)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_masked_tokens_kv_is_harmless(poison, backend, device):
     case, arguments = replace(CASE, steady=None), CASE.inputs(Maker((5,), torch.bfloat16, device), 4, 16)

@@ -111,7 +111,7 @@ class _Conv(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        arguments = (grad, *ctx.saved_tensors, ctx.dilation, ctx.clamp_value)
+        arguments: Any = (grad, *ctx.saved_tensors, ctx.dilation, ctx.clamp_value)
         return None, *_conv_backward(ctx.backend, *arguments), *(None,) * 7
 
 
@@ -134,7 +134,7 @@ def engram_conv(
     """`nnkit.functional.conv.engram_conv`, two passes in each direction. Neither w nor its norm is ever stored."""
     inputs = (x, kv, weight_hidden, weight_embed, norm_weight, weight)
     eager.check_engram_conv(*inputs, dilation, clamp_value, eps, mask, document_ids, history, last_document)
-    backend = _select(*inputs, x if history is None else history, limit=stream_limit(*x.shape[-2:]))
+    backend = _select(*inputs, *(() if history is None else (history,)), limit=stream_limit(*x.shape[-2:]))
     if backend == "eager":
         return eager.engram_conv(
             *(*inputs, dilation, clamp_value, eps),

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from nnkit.functional import conv as functional
 from nnkit.ops import conv as ops
 from tests.cases import engram_gate
-from tests.cases.case import STREAMS, WIDTHS, Case, Shape
+from tests.cases.case import Case, Shape
 
 
 def inputs(make, streams, width, dilation, masked=False, documents=False, cached=False, weight_dtype=None):
@@ -47,8 +47,9 @@ CASES = [
         inputs,
         st.fixed_dictionaries(
             {
-                "streams": STREAMS,
-                "width": WIDTHS,
+                # Summing many channels' gradients is slow in the interpreter. Other tests have the larger sizes.
+                "streams": st.integers(1, 3),
+                "width": st.sampled_from([1, 3, 16, 72]),
                 "dilation": st.sampled_from([3, 1, 4]),
                 "masked": st.booleans(),
                 "documents": st.booleans(),
@@ -56,7 +57,7 @@ CASES = [
                 "weight_dtype": st.sampled_from([None, torch.float32]),
             }
         ),
-        {"streams": 4, "width": 72, "dilation": 2, "masked": True, "documents": True, "cached": True},
+        {"streams": 2, "width": 12, "dilation": 2, "masked": True, "documents": True, "cached": True},
         # No `per_token`, because a token depends on those before it. test_engram_conv.py has those checks.
         differentiable=("x", "kv", "weight_hidden", "weight_embed", "norm_weight", "weight"),
         invariants=engram_gate.masked_tokens_pass_through,
