@@ -81,9 +81,15 @@ def main(name):
             # It has every kernel with a matrix product, and these are the extremes of their shared memory.
             variants["float32"] = (torch.float32, shape.sizes)
             variants["8 streams"] = (torch.float16, shape.sizes | {"streams": 8, "width": 72})
+        warm_ups = (48,)
+        if case.name == "moe_experts":
+            # Few tokens and many have kernels of their own. Inputs are drawn on the CPU, so the experts are few.
+            warm_ups, sizes = (48, 96), shape.sizes | {"experts": 2, "load": None}
+            variants = {"tuned": (shape.dtype, sizes), "float32": (torch.float32, sizes | {"limit": 10.0})}
         for variant, (dtype, sizes) in variants.items():
             known = len(compiled)
-            trace(case, 48, dtype, sizes)
+            for tokens in warm_ups:
+                trace(case, tokens, dtype, sizes)
             first = len(compiled)
             for tokens in (1, 2, 17, 700):
                 trace(case, tokens, dtype, sizes)

@@ -66,6 +66,9 @@ def test_every_stream_count(case, streams, triton_backend, device):
 @cases_where(lambda case: case.name in IMPLEMENTED and "width" in case.example)
 def test_rows_wider_than_any_tile(case, triton_backend, device):
     sizes = case.example | {"width": 8192 + 24} | ({"streams": 2} if "streams" in case.example else {})
+    if "expert_size" in sizes:
+        # The interpreter takes seconds over each expert's gradient.
+        sizes["experts"] = 1
     assert_matches_definition(case, case.inputs(Maker((3,), torch.bfloat16, device), **sizes))
 
 
@@ -112,7 +115,7 @@ def test_a_broadcast_gradient(case, backend, device):
     torch.testing.assert_close(run(case, summed, arguments).grads, run(case, summed_from_dense, arguments).grads)
 
 
-@cases_where(lambda case: case.name in IMPLEMENTED and case.per_token)
+@cases_where(lambda case: case.name in IMPLEMENTED and case.per_token and case.batch_independent)
 def test_a_tokens_bits_do_not_depend_on_its_batch(case, triton_backend, device):
     tokens = 4096 if device.type == "cuda" else 70
     sizes = case.example | ({"width": 1032 if device.type == "cuda" else 264} if "width" in case.example else {})

@@ -77,9 +77,10 @@ def moe_experts(
     x is [..., d], gate_up_proj [E, 2n, d] with the gate's rows first, and down_proj [E, d, n].
     `indices` and `weights` are [..., k]. An index below 0 or from E up is skipped.
 
-    The products follow autocast as `nn.Linear` does, and the result has their dtype. The host does not
-    wait for the GPU if they are bfloat16, d and n are multiples of 8, E is under 1024, and the GPU has
-    compute capability 9 or 10. Otherwise each product, in backward too, first reads the experts' loads.
+    The products follow autocast as `nn.Linear` does, and the result has their dtype. In this definition,
+    the host does not wait for the GPU if they are bfloat16, d and n are multiples of 8, E is under 1024,
+    and the GPU has compute capability 9 or 10. Otherwise each product, in backward too, first reads the
+    experts' loads.
     """
     check_moe_experts(x, gate_up_proj, down_proj, indices, weights, limit)
     dtype, num_experts, top_k = product_dtype(x), gate_up_proj.shape[0], indices.shape[-1]

@@ -1,7 +1,8 @@
 """Entry points with the signatures of `nnkit.functional`, which run fused kernels where they can."""
 
 # These have no kernels, so their definitions run under every backend setting.
-from nnkit.functional import engram_hash, moe_experts, moe_topk_gate, normalize_weight, silu_and_mul, topk_gate
+from nnkit.functional import engram_hash, moe_topk_gate, normalize_weight, silu_and_mul, topk_gate
+from nnkit.ops.experts import moe_experts
 from nnkit.ops.gate import engram_gate
 from nnkit.ops.mhc.block import mhc_block, mhc_stack
 from nnkit.ops.mhc.coefficients import mhc_coefficients, mhc_head, mhc_sinkhorn

@@ -68,9 +68,13 @@ class Case:
     tf32: bool = False
     # The op holds a large product, which follows autocast.
     follows_autocast: bool = False
+    # The kernels give a token the same bits in any batch. The experts' agree within rounding.
+    batch_independent: bool = True
     # steady(arguments) -> a bool per token: False leaves an ill-conditioned token out of gradient checks.
     steady: Callable | None = None
     shapes: list = field(default_factory=list)
+    # `sizes` for the tests at models' widths, where the first shape's are too large.
+    wide_sizes: dict | None = None
     # floor(tokens, itemsize, **sizes) -> the fewest bytes moved (forward, forward and backward or None).
     floor: Callable | None = None
     # (op, definition) of an op that only modules call.

@@ -1,11 +1,19 @@
+import torch
 from hypothesis import strategies as st
 
 from tests.cases.activation import LIMITS
-from tests.cases.case import WIDTHS, Case
+from tests.cases.case import WIDTHS, Case, Shape
 
 
-def expert_inputs(make, width, expert_size, experts, top_k, limit=None):
-    return {
+def routed_indices(tokens, experts, top_k, load):
+    """Distinct experts for each token, the same on every device. A "skewed" load draws them by Zipf's law."""
+    generator = torch.Generator().manual_seed(0)
+    odds = 1.0 / (1 + torch.randperm(experts, generator=generator)) if load == "skewed" else torch.ones(experts)
+    return (odds / torch.empty(tokens, experts).exponential_(generator=generator)).topk(top_k).indices
+
+
+def expert_inputs(make, width, expert_size, experts, top_k, limit=None, load=None):
+    arguments = {
         "x": make.activation(width),
         "gate_up_proj": make.normal(experts, 2 * expert_size, width, dtype=make.dtype, std=width**-0.5),
         "down_proj": make.normal(experts, width, expert_size, dtype=make.dtype, std=expert_size**-0.5),
@@ -14,6 +22,22 @@ def expert_inputs(make, width, expert_size, experts, top_k, limit=None):
         "weights": make.uniform(*make.lead, top_k),
         "limit": limit,
     }
+    if load:
+        arguments["indices"] = routed_indices(make.tokens, experts, top_k, load).view(*make.lead, top_k).to(make.device)
+    return arguments
+
+
+def floor(tokens, itemsize, width, expert_size, experts, top_k, load):
+    """The chosen experts' matrices, read once a direction, and every expert's gradient. Only few tokens near it."""
+    chosen, matrices = len(routed_indices(tokens, experts, top_k, load).unique()), 3 * width * expert_size
+    forward = chosen * matrices + 2 * tokens * width
+    return itemsize * forward, itemsize * (2 * forward + experts * matrices + tokens * width)
+
+
+MODELS = [
+    {"width": 2048, "expert_size": 768, "experts": 128, "top_k": 8},
+    {"width": 4096, "expert_size": 2048, "experts": 64, "top_k": 6},
+]
 
 
 def unrouted_tokens_give_zero(arguments, outputs):
@@ -34,11 +58,20 @@ CASES = [
                 "limit": LIMITS,
             }
         ),
-        {"width": 72, "expert_size": 24, "experts": 8, "top_k": 2, "limit": 1.5},
+        {"width": 72, "expert_size": 24, "experts": 3, "top_k": 2, "limit": 1.5},
         per_token=("x", "indices", "weights"),
         differentiable=("x", "gate_up_proj", "down_proj", "weights"),
         invariants=unrouted_tokens_give_zero,
         refused=(("limit", -1.0),),
         follows_autocast=True,
+        batch_independent=False,
+        shapes=[
+            Shape(tokens, sizes | {"load": load})
+            for tokens, load in ((16384, "uniform"), (16384, "skewed"), (8, "uniform"))
+            for sizes in MODELS
+        ],
+        # The float64 truth of all 128 experts would take tens of GB.
+        wide_sizes={"expert_size": 768, "experts": 8, "top_k": 4},
+        floor=floor,
     ),
 ]

@@ -1,0 +1,96 @@
+"""moe_experts: the order of its kernels, for x [T, d], gate_up_proj [E, 2n, d], down_proj [E, d, n] and k choices.
+
+Between the kernels, values lie in R = T·k rows that are sorted by expert. x has the products' dtype, and under
+autocast the matrices may have another. Backward sorts again: that takes microseconds, and few tokens never did.
+"""
+
+from torch import Tensor
+
+from nnkit.kernels.triton.moe.experts_hidden_backward import hidden_backward
+from nnkit.kernels.triton.moe.experts_linear import linear_product
+from nnkit.kernels.triton.moe.experts_outer import outer_product
+from nnkit.kernels.triton.moe.experts_rows import spread_tokens, sum_rows, sum_shares
+from nnkit.kernels.triton.moe.experts_sort import sort_slots
+from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS, FEW_TOP_K, few_token_tiles, many_token_tiles
+from nnkit.kernels.triton.moe.experts_up import up_product, up_product_unsorted
+
+
+def experts_forward(
+    x: Tensor,
+    gate_up_proj: Tensor,
+    down_proj: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    limit: float | None,
+    save: bool,
+    out: Tensor,
+    pre: Tensor,
+) -> None:
+    experts, width, size = down_proj.shape
+    tokens, saved = x.numel() // width, pre if save else None
+    if tokens == 0:
+        return
+    if tokens <= FEW_TOKENS and indices.shape[-1] <= FEW_TOP_K:
+        # These round the matrices as they load them. A cast would read every expert's.
+        itemsize = max(x.itemsize, gate_up_proj.itemsize, down_proj.itemsize)
+        up, down = few_token_tiles(width, size, itemsize, x.device)
+        hidden, plan = up_product_unsorted(x, gate_up_proj, indices, weights, limit, saved, up)
+    else:
+        up, down = many_token_tiles(width, size, x.dtype, x.device)[:2]
+        plan = sort_slots(indices, weights, experts, up.rows)
+        hidden = up_product(x, gate_up_proj.to(x.dtype), plan, limit, saved, up)
+        down_proj = down_proj.to(x.dtype)
+    sum_rows(linear_product(hidden, down_proj, plan, down, transposed=True), plan.places, out)
+
+
+def experts_backward(
+    grad: Tensor,
+    x: Tensor,
+    gate_up_proj: Tensor,
+    down_proj: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    pre: Tensor,
+    limit: float | None,
+    wanted: list[bool],
+    grad_x: Tensor,
+    grad_gate_up: Tensor,
+    grad_down: Tensor,
+    grad_weights: Tensor,
+) -> None:
+    if x.numel() == 0:
+        grad_gate_up.zero_()
+        grad_down.zero_()
+        return
+    experts, width, size = down_proj.shape
+    wants_x, wants_gate_up, wants_down, wants_weights = wanted
+    tiles = many_token_tiles(width, size, x.dtype, x.device)
+    plan = sort_slots(indices, weights, experts, tiles.grad_hidden.rows)
+
+    # Each temporary is dropped after its last use, so that only one of [R, d] exists at a time.
+    spread = tiles.grad_hidden.spread or (wants_down and tiles.grad_down.spread)
+    grad_rows = spread_tokens(grad, plan.places) if spread else grad
+    grad_pre, hidden, shares = hidden_backward(
+        grad_rows,
+        down_proj,
+        pre,
+        plan,
+        limit,
+        (wants_x or wants_gate_up, wants_down, wants_weights),
+        tiles.grad_hidden._replace(spread=spread),
+    )
+    if shares is not None:
+        sum_shares(shares, plan.places, grad_weights)
+    if hidden is not None:
+        outer_product(grad_rows, hidden, (not spread, False), plan, grad_down, tiles.grad_down)
+    del grad_rows, hidden
+    if grad_pre is None:
+        return
+    if wants_x:
+        rows = linear_product(grad_pre, gate_up_proj.to(x.dtype), plan, tiles.grad_x, transposed=False)
+        sum_rows(rows, plan.places, grad_x)
+        del rows
+    if wants_gate_up:
+        tile = tiles.grad_gate_up
+        rows = spread_tokens(x, plan.places) if tile.spread else x
+        outer_product(grad_pre, rows, (False, not tile.spread), plan, grad_gate_up, tile)
