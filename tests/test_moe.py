@@ -152,7 +152,7 @@ def check_same_layer(ours, theirs, device, **arguments):
 @pytest.mark.parametrize(
     ("kind", "scoring"), [("hash_moe", "sqrtsoftplus"), ("moe", "sqrtsoftplus"), ("moe", "sigmoid")]
 )
-def test_matches_transformers_deepseek_v4(device, kind, scoring):
+def test_matches_transformers_deepseek_v4(backend, device, kind, scoring):
     v4 = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
     config = v4.DeepseekV4Config(
         vocab_size=30,
@@ -174,7 +174,7 @@ def test_matches_transformers_deepseek_v4(device, kind, scoring):
 
 
 @pytest.mark.parametrize("normalize", [False, True])
-def test_matches_transformers_deepseek_v3(device, normalize):
+def test_matches_transformers_deepseek_v3(backend, device, normalize):
     v3 = pytest.importorskip("transformers.models.deepseek_v3.modeling_deepseek_v3")
     config = v3.DeepseekV3Config(
         hidden_size=16,

@@ -70,7 +70,7 @@ class Tiles(NamedTuple):
 
 _LARGE = ProductTile(128, 256, 64, 8, 4, pieces=2, group=8, resident=1, tma_loads=True, tma_stores=True)
 HOPPER = Tiles(
-    up=_LARGE,
+    up=_LARGE._replace(pieces=1),
     down=_LARGE,
     # Its epilogue moves five values for each that it sums, so a second program multiplies meanwhile.
     grad_hidden=ProductTile(128, 128, 64, 4, 3, group=8, tma_loads=True, spread=True, strip=16),
@@ -90,9 +90,10 @@ FEW_UP = ProductTile(16, 64, 128, stages=4)
 FEW_DOWN = ProductTile(16, 64, 128, stages=4)
 
 
-def _fitted(tile: ProductTile, columns: int) -> ProductTile:
-    """`tile`, no wider than a product of so many columns needs."""
-    return tile._replace(columns=min(tile.columns, max(power_of_two(columns), 64)))
+def _fitted(tile: ProductTile, columns: int, depth: int | None) -> ProductTile:
+    """`tile`, no wider than a product needs. One of a single step has no loop to merge with the turns."""
+    resident = 0 if depth and depth <= tile.depth else tile.resident
+    return tile._replace(columns=min(tile.columns, max(power_of_two(columns), 64)), resident=resident)
 
 
 @functools.cache
@@ -103,7 +104,8 @@ def many_token_tiles(width: int, size: int, dtype: torch.dtype, device: torch.de
         tiles = HOPPER if hardware(device).roomy else Tiles(*[_MEDIUM] * 6)
     if tiles is not HOPPER:
         tiles = tiles._replace(up=tiles.up._replace(spread=False))
-    return Tiles(*map(_fitted, tiles, (2 * size, width, size, width, width, size)))
+    columns, depths = (2 * size, width, size, width, width, size), (width, size, width, 2 * size, None, None)
+    return Tiles(*map(_fitted, tiles, columns, depths))
 
 
 @functools.cache
