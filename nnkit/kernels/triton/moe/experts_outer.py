@@ -59,9 +59,15 @@ def _experts_outer(
             done = step * DEPTH
             left_rows = source_rows(left_owners_ptr, span, done, DEPTH)
             right_rows = source_rows(right_owners_ptr, span, done, DEPTH)
-            left_tile = load_rows(left, span, done, left_rows, top, HEIGHT, ROWS, HEIGHT)
+            if isinstance(left, tl.tensor):
+                # Before Hopper, a load that is transposed afterwards is not pipelined.
+                line = top + tl.arange(0, ROWS)[:, None]
+                live = tl.reshape(left_rows[1], (1, DEPTH)) & (line < HEIGHT)
+                left_tile = tl.load(left + tl.reshape(left_rows[0], (1, DEPTH)) * HEIGHT + line, live, other=0.0)
+            else:
+                left_tile = tl.trans(load_rows(left, span, done, left_rows, top, HEIGHT, ROWS, HEIGHT))
             right_tile = load_rows(right, span, done, right_rows, start, WIDTH, COLUMNS, WIDTH)
-            total = add_product(total, tl.trans(left_tile), right_tile, PRECISION)
+            total = add_product(total, left_tile, right_tile, PRECISION)
         pieces = pieces_of(total, PIECES)
         for i in tl.static_range(PIECES):
             if isinstance(out, tl.tensor):
@@ -90,10 +96,10 @@ def outer_product(
     experts, height, width = out.shape
     if takes_library(tile, out) and left.dtype == out.dtype and not any(by_token):
         # grouped_mm has no `out`, so its result takes the place of out's memory, which is freed first.
-        out.set_()
+        out.set_()  # type: ignore[call-overload]
         out.set_(F.grouped_mm(left.T, right, offs=plan.ends))  # type: ignore[call-overload]
         # Nor does it promise to write the product of an empty group.
-        _clear_empty_experts[(experts, 32)](out, plan.experts, height * width, 4096)
+        _clear_empty_experts[(experts, 32)](out, plan.experts, height * width, 4096, enable_fp_fusion=True)
         return
     if out.itemsize > left.itemsize:
         # Float32 gradients under autocast: a piece must fit in the same shared memory.
