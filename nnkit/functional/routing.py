@@ -87,6 +87,10 @@ def check_moe_topk_gate(
         check.tensor("indices", indices, (*logits.shape[:-1], top_k), dtypes=check.INDICES, device=logits.device)
 
 
+def require_known_experts(indices: Tensor, num_experts: int) -> None:
+    require(indices < num_experts, "indices: expected ids below the number of experts")
+
+
 def expert_scores(logits: Tensor, scoring: str) -> Tensor:
     """Every expert's unbiased score [..., E], unrounded."""
     logits = logits.to(compute_dtype(logits))
@@ -146,7 +150,7 @@ def moe_topk_gate(
         indices = topk_gate(ranked, top_k)
     else:
         indices = indices.to(torch.int64, copy=True)
-        require(indices < num_experts, "indices: expected ids below the number of experts")
+        require_known_experts(indices, num_experts)
     if mask is not None:
         indices = indices.where(mask.unsqueeze(-1), -1)
 

@@ -1,12 +1,13 @@
 """Entry points with the signatures of `nnkit.functional`, which run fused kernels where they can."""
 
 # These have no kernels, so their definitions run under every backend setting.
-from nnkit.functional import engram_hash, moe_experts, moe_topk_gate, normalize_weight, silu_and_mul, topk_gate
+from nnkit.functional import engram_hash, moe_experts, silu_and_mul
 from nnkit.ops.gate import engram_gate
 from nnkit.ops.mhc.block import mhc_block, mhc_stack
 from nnkit.ops.mhc.coefficients import mhc_coefficients, mhc_head, mhc_sinkhorn
 from nnkit.ops.mhc.mixing import mhc_expand, mhc_post, mhc_pre_apply_mix
 from nnkit.ops.mhc.recompute import mhc_multilayer_recompute
+from nnkit.ops.routing import moe_topk_gate, normalize_weight, topk_gate
 from nnkit.ops.sinkhorn import sinkhorn_finalize, sinkhorn_momentum_update, sinkhorn_step, sinkhorn_update
 
 __all__ = [

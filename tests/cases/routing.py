@@ -1,10 +1,12 @@
 import torch
 from hypothesis import strategies as st
 
-from tests.cases.case import Case
+from tests.cases.case import Case, Shape
 
 CHOICES = [{"experts": experts, "top_k": top_k} for experts, top_k in [(1, 1), (5, 5), (8, 2), (72, 6), (256, 8)]]
 GROUPED_CHOICE = {"experts": 72, "top_k": 6, "num_groups": 8, "top_groups": 3}
+DEEPSEEK_V4 = {"experts": 256, "top_k": 6, "scoring": "sqrtsoftplus", "biased": True}
+DEEPSEEK_V3 = {"experts": 256, "top_k": 8, "scoring": "sigmoid", "biased": True, "num_groups": 8, "top_groups": 4}
 GATE_SETTINGS = st.fixed_dictionaries(
     {
         "scoring": st.sampled_from(["sqrtsoftplus", "sigmoid", "softmax"]),
@@ -33,6 +35,12 @@ def gate_inputs(make, experts, top_k, biased=False, masked=False, **settings):
     return arguments | ({"mask": make.uniform(*make.lead) < 0.7} if masked else {})
 
 
+def gate_floor(tokens, itemsize, experts, top_k, **_):
+    """Backward reads the weights' gradient, the indices and the chosen logits, and writes every logit's gradient."""
+    forward = tokens * (experts * itemsize + 12 * top_k)
+    return forward, 2 * forward + tokens * top_k * itemsize
+
+
 def live_tokens_get_distinct_experts(arguments, outputs):
     weights, indices = outputs
     assert (weights.dtype, indices.dtype) == (torch.float32, torch.int64)
@@ -53,6 +61,8 @@ CASES = [
         per_token=("scores",),
         invariants=best_first_and_lowest_index_first,
         refused=(("top_k", 0), ("top_k", 73), ("top_k", 2.0)),
+        shapes=[Shape(8192, {"experts": 256, "top_k": 8}, torch.float32)],
+        floor=lambda tokens, itemsize, experts, top_k: (tokens * (experts * itemsize + 8 * top_k), None),
     ),
     Case(
         "normalize_weight",
@@ -62,6 +72,8 @@ CASES = [
         per_token=("weights",),
         differentiable=("weights",),
         invariants=lambda arguments, outputs: sums_to(1.0, outputs[0]),
+        shapes=[Shape(8192, {"top_k": 8}, torch.float32)],
+        floor=lambda tokens, itemsize, top_k: (2 * tokens * top_k * itemsize, 5 * tokens * top_k * itemsize),
     ),
     Case(
         "moe_topk_gate",
@@ -81,5 +93,7 @@ CASES = [
             ("top_groups", 9),
             ("top_groups", None),
         ),
+        shapes=[Shape(8192, sizes, torch.float32) for sizes in (DEEPSEEK_V4, DEEPSEEK_V3)],
+        floor=gate_floor,
     ),
 ]
