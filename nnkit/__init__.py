@@ -4,6 +4,7 @@ from nnkit import functional, ops
 from nnkit.backend import backend_for, get_backend, set_backend, use_backend
 from nnkit.modules.activation import SwiGLU
 from nnkit.modules.amax_gain import amax_gain
+from nnkit.modules.balance import ExpertLoad, balance_experts
 from nnkit.modules.engram import Engram
 from nnkit.modules.engram_cache import EngramCache
 from nnkit.modules.engram_gate import EngramGate
@@ -19,6 +20,7 @@ __all__ = [
     "Engram",
     "EngramCache",
     "EngramGate",
+    "ExpertLoad",
     "Experts",
     "MHCBlock",
     "MHCExpand",
@@ -33,6 +35,7 @@ __all__ = [
     "TopKSampler",
     "amax_gain",
     "backend_for",
+    "balance_experts",
     "functional",
     "get_backend",
     "ops",

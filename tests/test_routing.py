@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import pytest
@@ -5,9 +6,28 @@ import torch
 
 import nnkit
 from nnkit import Router
-from nnkit.ops import moe_topk_gate, topk_gate
+from nnkit.ops import moe_topk_gate, normalize_weight, router_logits, topk_gate
+from tests.cases import CASES
+from tests.cases.case import Maker
+from tests.harness import assert_as_accurate, assert_matches_definition, assert_same_bits
+
+pytestmark = [
+    pytest.mark.usefixtures("backend", "poisoned_allocations"),
+    # The interpreter's NumPy warns of each infinity and NaN.
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:(triton|numpy)"),
+]
+
+
+@pytest.fixture
+def _cpu_backend(backend, device):
+    if backend == "triton" and device.type != "cpu":
+        pytest.skip("beside a GPU the interpreter is off")
+
+
+on_a_cpu = pytest.mark.usefixtures("_cpu_backend")
 
 SCORINGS = ["sqrtsoftplus", "sigmoid", "softmax"]
+ODD_VALUES = [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-45, -1e-45, 1.0, 1.0000001, -1.0, -1.0000001]
 
 
 @pytest.mark.parametrize("logit", [-120.0, -40.5, -39.5, -20.0, 0.0, 100.0])
@@ -45,6 +65,106 @@ def test_a_nan_row_gets_distinct_experts_and_harms_no_other(device, scoring, gro
     assert torch.equal(weights[::2], expected[0][::2]) and torch.equal(indices[::2], expected[1][::2])
 
 
+def drawn_from(values, *shape, device):
+    return torch.tensor(values, device=device)[torch.randint(len(values), shape, device=device)]
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(2, 2), (16, 16), (33, 9), (62, 16), (161, 16), (384, 6), (1024, 16)])
+def test_the_choice_is_exact_at_any_size(device, experts, top_k):
+    scores = torch.randn(32, experts, device=device)
+    scores[:8] = drawn_from(ODD_VALUES, 8, experts, device=device)
+    scores[8:12] = drawn_from(ODD_VALUES[3:8], 4, experts, device=device)
+    scores[12], scores[13] = -math.inf, torch.arange(experts)
+    # All the best in one lane, which tries every path through its sort.
+    scores[14:24, torch.arange(experts) // 4 % 32 == 0] += 10
+    scores[14:19].round_()
+    assert torch.equal(topk_gate(scores, top_k), nnkit.functional.topk_gate(scores, top_k))
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "num_groups", "top_groups", "scoring"),
+    [
+        (6, 4, 3, 2, "softmax"),
+        (256, 8, 8, 4, "sigmoid"),
+        (160, 6, 8, 3, "softmax"),
+        (195, 16, 3, 1, "sqrtsoftplus"),
+        (330, 5, 33, 32, "sigmoid"),
+        (1024, 16, 512, 9, "sqrtsoftplus"),
+        (64, 4, 4, 4, "sigmoid"),
+    ],
+)
+def test_groups_of_any_size(device, experts, top_k, num_groups, top_groups, scoring):
+    case, settings = CASES["moe_topk_gate"], {"num_groups": num_groups, "top_groups": top_groups, "scoring": scoring}
+    make = Maker((9,), torch.float32, device)
+    assert_matches_definition(case, case.inputs(make, experts, top_k, biased=True, masked=True, **settings))
+    # With equal scores the bias alone decides, and exactly. At -inf, an expert ties with the excluded ones.
+    logits = torch.zeros(1, experts, device=device)
+    for values in ([-1.0, 0.0, 1.0, -4.0], [-math.inf] * 20 + [0.0], [-math.inf] * 9 + [math.nan, math.inf]):
+        settings["bias"] = drawn_from(values, experts, device=device) * (1 if scoring == "sigmoid" else 64)
+        expected = nnkit.functional.moe_topk_gate(logits, top_k, **settings)[1]
+        assert torch.equal(moe_topk_gate(logits, top_k, **settings)[1], expected)
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+@pytest.mark.parametrize("normalize", [False, True])
+def test_infinite_and_nan_logits_act_as_in_the_definition(device, scoring, normalize):
+    values = torch.tensor([math.nan, math.inf, -math.inf, -0.0, 0.0, 2.0], device=device)
+    logits, settings = torch.cartesian_prod(values, values, values), {"scoring": scoring, "normalize": normalize}
+    expected = nnkit.functional.moe_topk_gate(logits, 2, **settings)
+    torch.testing.assert_close(moe_topk_gate(logits, 2, **settings), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("scoring", ["sqrtsoftplus", "sigmoid"])
+def test_scores_keep_float32s_accuracy(device, scoring):
+    logits = torch.linspace(-24, 24, 1024, device=device).view(-1, 16)
+    weights, indices = moe_topk_gate(logits, 16, scoring=scoring, normalize=False)
+    truth = nnkit.functional.routing.expert_scores(logits.double(), scoring).gather(1, indices)
+    # Rounding the exponent costs about what rounding the logit did.
+    assert ((weights / truth - 1).abs() < 2**-23 * (4 - logits.gather(1, indices).clamp(max=0))).all()
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+@pytest.mark.parametrize("normalize", [False, True])
+def test_a_replay_may_repeat_experts_and_leave_slots_empty(device, scoring, normalize):
+    case, make = CASES["moe_topk_gate"], Maker((20,), torch.float32, device)
+    indices = make.integers(20, 4, low=-2, high=5)
+    indices[0] = -(2**32)
+    arguments = case.inputs(make, 5, 4, masked=True, scoring=scoring, normalize=normalize)
+    assert_matches_definition(case, arguments | {"indices": indices})
+
+
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_a_replay_gives_the_same_bits(device, scoring):
+    logits, settings = torch.randn(30, 256, device=device), {"scoring": scoring, "num_groups": 8, "top_groups": 4}
+    chosen = moe_topk_gate(logits, 8, **settings)
+    assert_same_bits(moe_topk_gate(logits, 8, indices=chosen[1], **settings), chosen)
+
+
+def test_sizes_past_the_kernels_limits_are_declined(device, backend):
+    for op, width, arguments, reason in [
+        (topk_gate, 1025, (1,), "1024 experts, got 1025"),
+        (moe_topk_gate, 1025, (1,), "1024 experts, got 1025"),
+        (moe_topk_gate, 32, (17,), "16 experts a token, got 17"),
+        (normalize_weight, 17, (), "16 experts a token, got 17"),
+    ]:
+        with pytest.raises(ValueError, match=reason) if backend == "triton" else contextlib.nullcontext():
+            op(torch.ones(width, device=device), *arguments)
+
+
+@pytest.mark.large
+def test_more_than_2_to_the_31_logits(device, backend):
+    if backend == "eager":
+        pytest.skip("the definition would sort them all")
+    logits = torch.randn(2**23 + 64, 256, device=device, dtype=torch.bfloat16)
+
+    def last_tokens(logits):
+        weights, indices = moe_topk_gate(logits.requires_grad_(), 6)
+        (grad,) = torch.autograd.grad(weights[-64:, 0].sum(), logits)
+        return [each[-64:] for each in (weights, indices, grad, topk_gate(logits, 6))]
+
+    assert_same_bits(last_tokens(logits), last_tokens(logits[-64:].detach()))
+
+
 def test_the_bias_only_selects(device):
     logits = torch.tensor([0.1, 0.6, 0.3, 0.5], device=device).logit().requires_grad_()
     bias = torch.tensor([1.0, 0, 0, 0], device=device, requires_grad=True)
@@ -71,9 +191,10 @@ def test_gradients(scoring, normalize):
     assert torch.autograd.gradcheck(lambda logits: nnkit.functional.moe_topk_gate(logits, 3, **settings)[0], logits)
 
 
-def test_padding_gets_no_gradient_whatever_it_holds(device):
+@pytest.mark.parametrize("scoring", SCORINGS)
+def test_padding_gets_no_gradient_whatever_it_holds(device, scoring):
     logits = torch.tensor([[1.0, 2, 3], [math.nan, math.inf, 0]], device=device, requires_grad=True)
-    weights, indices = moe_topk_gate(logits, 2, mask=torch.tensor([True, False], device=device))
+    weights, indices = moe_topk_gate(logits, 2, scoring=scoring, mask=torch.tensor([True, False], device=device))
     weights.backward(torch.randn_like(weights))
     assert indices.tolist() == [[2, 1], [-1, -1]] and weights[1].tolist() == [0, 0]
     assert logits.grad[0].any() and logits.grad[1].tolist() == [0, 0, 0]
@@ -96,6 +217,7 @@ def test_a_fresh_hash_table_is_balanced_and_distinct(device):
     assert (indices.sort().values.diff() > 0).all()
 
 
+@on_a_cpu
 def test_hash_routing_checks_the_ids_of_live_tokens():
     router, x, ids = Router(16, 8, 2, hash_vocab_size=40), torch.randn(2, 16), torch.tensor([1, -100])
     assert router(x, input_ids=ids, mask=ids >= 0).indices.tolist() == [[2, 3], [-1, -1]]
@@ -105,6 +227,7 @@ def test_hash_routing_checks_the_ids_of_live_tokens():
         router(x)
 
 
+@on_a_cpu
 def test_replaying_an_unknown_expert_is_an_error():
     with pytest.raises(ValueError, match="indices: expected ids below"):
         Router(16, 8, 2)(torch.randn(16), indices=torch.tensor([0, 8]))
@@ -128,3 +251,77 @@ def test_logits_are_float32_under_autocast_and_in_bfloat16(device):
     with torch.autocast(device.type, torch.bfloat16):
         logits = router(x).logits
     torch.testing.assert_close(logits, (x.double() @ router.weight.double().T).float())
+
+
+@pytest.fixture
+def wide_products(monkeypatch, device):
+    """Takes the tensor cores' path on a CPU too, and lists its products."""
+    calls, product = [], router_logits._wide_product
+
+    def spied(a, b):
+        if not torch.compiler.is_compiling():
+            calls.append((a.dtype, b.dtype))
+        return product(a, b) if a.is_cuda else a.float() @ b.float()
+
+    monkeypatch.setattr(router_logits, "_wide_product", spied)
+    if device.type == "cpu":
+        monkeypatch.setattr(router_logits, "_has_wide_product", lambda *_: True)
+    elif torch.version.hip:
+        pytest.skip("ROCm takes float32 products")
+    return calls
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype", "products"),
+    [(torch.bfloat16, torch.bfloat16, 2), (torch.float16, torch.float16, 1), (torch.bfloat16, torch.float32, 0)],
+    ids=str,
+)
+def test_16_bit_logits_and_gradients_are_as_accurate_as_a_float32_product(
+    device, wide_products, dtype, weight_dtype, products, compiled
+):
+    x, weight = torch.randn(2, 40, 72, device=device).to(dtype), torch.randn(24, 72, device=device).to(weight_dtype)
+    # Equal experts and tokens with nearly opposite gradients: a gradient rounded to 16 bits would leave only noise.
+    x[1], weight[12:] = x[0], weight[:12]
+    grad = torch.randn(2, 40, 24, device=device)
+    grad[0, :, 12:] = -1.03 * grad[0, :, :12]
+    grad[1] = -1.03 * grad[0]
+
+    def results(function, *inputs):
+        inputs = [each.detach().requires_grad_() for each in inputs]
+        logits = function(*inputs)
+        return [logits, *torch.autograd.grad(logits, inputs, grad.to(logits.dtype))]
+
+    torch.compiler.reset()
+    ours = router_logits.router_logits
+    if compiled:
+        ours = torch.compile(ours, fullgraph=True, backend="inductor" if device.type == "cuda" else "aot_eager")
+    assert_as_accurate(
+        results(ours, x, weight),
+        results(lambda x, weight: x.float() @ weight.float().T, x, weight),
+        results(lambda x, weight: x @ weight.T, x.double(), weight.double()),
+    )
+    assert wide_products == [(dtype, dtype)] * (0 if compiled else products)
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_no_float32_copy_of_x_is_saved(device, weight_dtype):
+    router, saved = Router(64, 4, 2, device=device, dtype=weight_dtype), []
+    x = torch.randn(3, 7, 64, device=device).bfloat16()
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        router(x).logits.mul_(2)
+    assert [tensor.data_ptr() for tensor in saved if tensor.numel() >= x.numel()] == [x.data_ptr()]
+
+
+def test_16_bit_logits_have_every_kind_of_derivative(device, wide_products):
+    router, x = Router(16, 4, 2, device=device, dtype=torch.bfloat16), torch.randn(3, 16, device=device).bfloat16()
+
+    def loss(x):
+        return router(x).weights[..., 0].sum()
+
+    with nnkit.use_backend("eager"):
+        (grad,) = torch.autograd.grad(loss(x.requires_grad_()), x, create_graph=True)
+        assert torch.autograd.grad(grad.square().sum(), router.weight)[0].any()
+        torch.testing.assert_close(torch.func.vmap(torch.func.grad(loss))(x), grad)
+        with torch.autograd.forward_ad.dual_level():
+            loss(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()))

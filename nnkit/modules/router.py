@@ -1,6 +1,7 @@
 """The router of an MoE layer."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +9,13 @@ from torch.nn import functional as F
 
 from nnkit import ops
 from nnkit.functional import _checks as check
-from nnkit.functional._precision import compute_dtype, no_autocast
 from nnkit.functional._values import checked_ids
+from nnkit.functional.balance import sequence_balance_loss
 from nnkit.functional.routing import check_routing_settings
 from nnkit.modules._float32 import KeepsFloat32, at_least_float32
 from nnkit.modules._projection import INIT_STD
+from nnkit.ops.expert_counts import count_once
+from nnkit.ops.router_logits import router_logits
 
 
 class Routing(NamedTuple):
@@ -29,6 +32,9 @@ class Router(KeepsFloat32):
     The selection bias is the float32 buffer `e_score_correction_bias`. With `hash_vocab_size` there is
     no bias: the buffer `tid2eid` [hash_vocab_size, top_k] fixes each token id's experts, and the
     logits only weight them.
+
+    `expert_counts` [num_experts] holds the tokens of each expert since the last `balance_experts`. A pass in
+    training mode with gradients enabled is in it by the end of its backward.
     """
 
     _float32_names = ("e_score_correction_bias",)
@@ -69,10 +75,14 @@ class Router(KeepsFloat32):
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
         self.register_buffer("e_score_correction_bias", bias)
         self.register_buffer("tid2eid", table)
+        # Not a buffer: DistributedDataParallel would overwrite it with rank 0's before each pass.
+        self.expert_counts = self._no_counts()
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=INIT_STD)
+        self._move_counts()
+        self.expert_counts.zero_()
         if self.e_score_correction_bias is not None:
             self.e_score_correction_bias.zero_()
         if self.tid2eid is not None:
@@ -100,9 +110,7 @@ class Router(KeepsFloat32):
             live_ids = input_ids if mask is None else input_ids.where(mask, 0)
             indices = F.embedding(checked_ids("input_ids", live_ids, self.tid2eid.shape[0]), self.tid2eid)
 
-        dtype = compute_dtype(x, self.weight)
-        with no_autocast(x.device):
-            logits = F.linear(x.to(dtype), self.weight.to(dtype))
+        logits = router_logits(x, self.weight)
         weights, indices = ops.moe_topk_gate(
             logits,
             self.top_k,
@@ -115,7 +123,61 @@ class Router(KeepsFloat32):
             mask=mask,
             indices=indices,
         )
+        if self.training and torch.is_grad_enabled():
+            # Loaders and sharding move parameters and buffers without calling `to`.
+            self._move_counts()
+            weights = count_once(weights, indices, self.expert_counts)
         return Routing(logits, weights, indices)
+
+    def balance_loss(self, routing: Routing, *, unbiased: bool = False) -> Tensor:
+        """The sequence-wise balance loss of this router's `routing` of x [..., sequence, hidden_size].
+
+            loss = Σₑ fₑ·Pₑ,   fₑ = num_experts·(expert e's share of the choices),   Pₑ = mean over tokens of sₑ/Σs
+
+        It is averaged over the sequences, and is 1 for an even load. Masked tokens take no part. `unbiased`
+        counts each token's `top_k` largest scores, as DeepSeek-V3's report does, instead of its chosen experts.
+        """
+        if not isinstance(routing, Routing):
+            raise TypeError(f"routing: expected a Routing, got {type(routing).__name__}")
+        logits, _, indices = routing
+        check.tensor("routing.logits", logits, (..., self.num_experts))
+        if logits.ndim < 2:
+            expected = f"[..., sequence, {self.num_experts}]"
+            raise ValueError(f"routing.logits: expected shape {expected}, got {list(logits.shape)}")
+        shape = (*logits.shape[:-1], self.top_k)
+        check.tensor("routing.indices", indices, shape, dtypes=check.INDICES, device=logits.device)
+        check.flag("unbiased", unbiased)
+        return sequence_balance_loss(logits, indices, self.scoring, unbiased)
+
+    def _no_counts(self) -> Tensor:
+        return torch.zeros(self.num_experts, dtype=torch.int64, device=self.weight.device)
+
+    def _move_counts(self) -> None:
+        """Keep the counts beside the one buffer. The weight may be offloaded."""
+        buffer = self.e_score_correction_bias if self.tid2eid is None else self.tid2eid
+        counts, device = self.expert_counts, (self.weight if buffer is None else buffer).device
+        if counts.device != device:
+            self.expert_counts = torch.zeros_like(counts, device=device) if counts.is_meta else counts.to(device)
+
+    def train(self, mode: bool = True) -> Self:
+        # Forward would move them too, but may not inside a compiled checkpoint.
+        self._move_counts()
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._move_counts()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._move_counts()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # Version 0.1's pickles have no counts.
+        if "expert_counts" not in state:
+            self.expert_counts = self._no_counts()
 
     def extra_repr(self) -> str:
         names = ["hidden_size", "num_experts", "top_k", "scoring", "route_scale", "normalize"]

@@ -7,7 +7,9 @@ from triton.language import target_info
 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # log(1 + x)/x on [0, 1], highest power first: a minimax fit with a relative error under 1e-7.
-_LOG1P = tl.constexpr((0.0053648106, -0.03006574, 0.079204455, -0.13753796, 0.19153652, -0.24857163, 0.33321324, -0.49999648, 1.0))
+_LOG1P = tl.constexpr(
+    (0.0053648106, -0.03006574, 0.079204455, -0.13753796, 0.19153652, -0.24857163, 0.33321324, -0.49999648, 1.0)
+)
 
 
 @triton.jit

@@ -1,0 +1,75 @@
+"""Balancing a model's experts without a loss, and measuring their load."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nnkit.functional import _checks as check
+from nnkit.functional.balance import bias_direction
+from nnkit.modules.router import Router
+
+
+class ExpertLoad(NamedTuple):
+    """How many tokens each expert got, as int64 counts [..., num_experts].
+
+    The statistics are tensors [...] on the counts' device, so nothing waits for it until one is read.
+    """
+
+    counts: Tensor
+
+    @property
+    def max_violation(self) -> Tensor:
+        """The largest load over the mean load, less 1. It is 0 for an even load, or none."""
+        total = self.counts.sum(-1)
+        return (self.counts.amax(-1) * self.counts.shape[-1] - total).float() / total.clamp(min=1)
+
+    @property
+    def idle(self) -> Tensor:
+        """The number of experts without a token."""
+        return (self.counts == 0).sum(-1)
+
+    @property
+    def entropy(self) -> Tensor:
+        """The load's entropy over log(num_experts): 1 for an even load or none, 0 if one expert has it all."""
+        total, experts = self.counts.sum(-1), self.counts.shape[-1]
+        if experts == 1:
+            return torch.ones_like(total, dtype=torch.float32)
+        nats = torch.special.entr(self.counts.float() / total.unsqueeze(-1)).sum(-1)
+        return (nats / math.log(experts)).where(total > 0, 1.0)
+
+
+@torch.no_grad()
+def balance_experts(model: nn.Module, rate: float = 1e-3) -> dict[str, ExpertLoad]:
+    """Move each router's selection bias by rate·sign(mean load - load), and start its counts afresh.
+
+    Call it once per optimizer step, after the last backward. `model` is a Router or holds some. Returns their
+    loads since the last call, by their names in `model.named_modules()`. A `rate` of 0 only measures.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
+    check.number("rate", rate)
+    routers = {name: module for name, module in model.named_modules() if isinstance(module, Router)}
+    if not routers:
+        raise ValueError(f"model: expected it to hold a Router, got a {type(model).__name__} without one")
+
+    # Routers that are alike share their launches.
+    alike: dict[tuple[torch.device, int], list[str]] = {}
+    for name, router in routers.items():
+        alike.setdefault((router.expert_counts.device, router.num_experts), []).append(name)
+    loads = {}
+    for names in alike.values():
+        # Through `data`, as in counting: a compiled pass may have saved the tensor for its backward.
+        pending = [routers[name].expert_counts.data for name in names]
+        counts = torch.stack(pending)
+        torch._foreach_zero_(pending)
+        biases, directions = [], []
+        for name, own, direction in zip(names, counts, bias_direction(counts).float(), strict=True):
+            loads[name] = ExpertLoad(own)
+            if (bias := routers[name].e_score_correction_bias) is not None:
+                biases.append(bias)
+                directions.append(direction.to(bias.device))
+        if biases and rate:
+            torch._foreach_add_(biases, directions, alpha=rate)
+    return {name: loads[name] for name in routers}
