@@ -29,6 +29,7 @@ from tqdm import tqdm
 import nnkit
 
 ENGRAM_LR_SCALE = 5
+BALANCE_RATE = 1e-3
 PROMPT_BYTES = 64
 EXIT_INTERRUPTED = 130
 
@@ -54,6 +55,16 @@ def build_optimizers(model: Transformer, settings: Settings, device: torch.devic
     return optimizers
 
 
+def _read(tensors: dict[str, Tensor]) -> Row:
+    """The tensors as numbers and lists, for one wait for the device."""
+    flat = torch.cat([tensor.float().flatten() for tensor in tensors.values()]).cpu()
+    parts = flat.split([tensor.numel() for tensor in tensors.values()])
+    return {
+        name: part.view(tensor.shape).to(tensor.dtype).tolist()
+        for (name, tensor), part in zip(tensors.items(), parts, strict=True)
+    }
+
+
 class Trainer:
     """The model, its optimizers and one row of metrics for each step so far."""
 
@@ -71,8 +82,10 @@ class Trainer:
         loss = self.loss(self.corpus.training_batch(self.settings.batch_size, self.settings.seed, step))
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        balance = self.balance() if self.settings.moe else {}
         # The step's one wait for the device comes before the update, which must not see a NaN.
-        value, size = torch.stack([loss.detach(), norm]).tolist()
+        measured = _read({"loss": loss.detach(), "norm": norm, **balance})
+        value, size = measured.pop("loss"), measured.pop("norm")
         if not math.isfinite(value + size):
             raise UserError(f"at step {step} the loss is {value} and the gradient's norm {size}; try a lower --lr")
         for optimizer in self.optimizers:
@@ -80,9 +93,15 @@ class Trainer:
                 group["lr"] = lr * group["lr_scale"]
             optimizer.step()
             optimizer.zero_grad()
-        row = {"step": step, "loss": value, "lr": lr}
+        row = {"step": step, "loss": value, "lr": lr, **measured}
         self.history.append(row)
         return row
+
+    def balance(self) -> dict[str, Tensor]:
+        """Move the routers' biases towards the experts that were idle in this step, and measure its load."""
+        loads = nnkit.balance_experts(self.model, BALANCE_RATE).values()
+        layers = nnkit.ExpertLoad(torch.stack([load.counts for load in loads]))
+        return {"max_violation": layers.max_violation.max(), "expert_load": layers.counts}
 
     def loss(self, batch: Tensor) -> Tensor:
         return F.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
@@ -220,6 +239,8 @@ def run(flags: argparse.Namespace) -> int:
     print(f"Held-out loss: {first['held_out_loss']:.3f} -> {last['held_out_loss']:.3f} nats per byte")
     if trainer.settings.mhc:
         print(f"Amax gain: {last['forward_gain']:.3f} forward, {last['backward_gain']:.3f} backward")
+    if "expert_load" in last:
+        print(report.describe_load(trainer.history))
     print(report.describe_cost(durations, trainer.settings, flags.device))
     print("Wrote", ", ".join(map(str, folder.outputs())))
     if flags.sample_bytes:

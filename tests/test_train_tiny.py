@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "examples"))
 
 import train_tiny  # noqa: E402
-from tiny.model import BalancedMoE, Transformer  # noqa: E402
+from tiny.model import Transformer  # noqa: E402
 from tiny.settings import PRESETS  # noqa: E402
 
 SMALL = "--data text.txt --device cpu --backend auto --batch-size 2 --seq-len 16 --eval-every 4 --sample-bytes 0"
@@ -163,19 +163,34 @@ def test_no_token_sees_a_later_one():
     assert (logits[:, 8:] - other[:, 8:]).abs().amax(-1).min() > 1e-4
 
 
-def test_training_evens_out_the_experts_and_evaluation_leaves_them():
-    layer = BalancedMoE(PRESETS["tiny"].settings)
-    x = torch.randn(256, layer.moe.gate.hidden_size) + 1
+@pytest.mark.parametrize("flags", ["", "--recompute"])
+def test_each_step_logs_its_load_and_moves_the_bias_once(train, capsys, flags):
+    train(f"--steps 5 --sample-bytes 2 --out run {flags}")
+    rows = metrics("run")
+    loads = torch.tensor([row["expert_load"] for row in rows])
+    assert loads.dtype == torch.int64 and loads.sum(-1).tolist() == [[2 * 16 * 2] * 2] * 5
+    assert [row["max_violation"] for row in rows] == (loads.amax((1, 2)) / 16 - 1).tolist()
+    biases = [tensor for name, tensor in checkpoint("run")["model"].items() if name.endswith("correction_bias")]
+    torch.testing.assert_close(torch.stack(biases), 1e-3 * (16 - loads).sign().sum(0))
+    excess = loads.sum(0).max() / 80 - 1
+    assert f"Expert load from step 1 on: the busiest is {excess:.1%} above" in capsys.readouterr().out
 
-    def least_load_after(passes):
-        for _ in range(passes):
-            layer(x)
-        return layer.moe.gate(x).indices.flatten().bincount(minlength=4).min()
 
-    layer.eval()
-    assert least_load_after(0) == least_load_after(20) < 100
-    layer.train()
-    assert least_load_after(150) > 120
+def test_a_run_of_format_1_resumes_exactly(train, capsys):
+    train("--steps 5 --out whole")
+    train("--steps 3 --out old")
+    state = checkpoint("old")
+    wrapped = {re.sub(r"\.(?=(gate|experts|shared_experts)\.)", ".moe.", name): name for name in state["model"]}
+    assert "stack.layers.1.sublayer.1.moe.gate.weight" in wrapped
+    for row in state["history"]:
+        del row["expert_load"], row["max_violation"]
+    model = {old: state["model"][name] for old, name in wrapped.items()}
+    torch.save(state | {"format_version": 1, "model": model}, "old/checkpoint.pt")
+    train("--resume --out old")
+    train("--resume --out old --steps 5")
+    assert "Expert load from step 4 on" in capsys.readouterr().out
+    assert metrics("old") == state["history"] + metrics("whole")[3:]
+    torch.testing.assert_close(checkpoint("old")["model"], checkpoint("whole")["model"], rtol=0, atol=0)
 
 
 def test_the_gpu_preset_has_a_billion_parameters():
@@ -204,7 +219,7 @@ def test_the_kernels_give_the_eager_curve(shrink, device, capsys, dtype, toleran
     shrink(dtype=dtype, layers=1, engram_layers=(0,), eval_batches=1)
     for backend in ("eager", "triton"):
         train_in_process(f"--steps 3 --batch-size 1 --seq-len 8 --device {device} --backend {backend} --out {backend}")
-    assert "Backend: triton for mHC, the Engram gate, the Sinkhorn step; eager for hashing" in capsys.readouterr().out
+    assert "Backend: triton for mHC, Engram, MoE, the Sinkhorn step; eager for sampling" in capsys.readouterr().out
     assert losses("triton") == pytest.approx(losses("eager"), abs=tolerance)
 
 
@@ -235,6 +250,7 @@ def test_compiling_happens_once_and_keeps_the_curve(shrink, monkeypatch):
     assert counter.frame_count == 1
     train_in_process("--steps 6 --out plain")
     assert losses("compiled") == pytest.approx(losses("plain"), abs=1e-3)
+    assert [sum(row["expert_load"][0]) for row in metrics("compiled")] == [2 * 16 * 2] * 6
 
 
 def test_default_folders_are_fresh_and_the_seed_decides_the_run(train):
@@ -360,8 +376,8 @@ def test_a_damaged_checkpoint_is_refused(train, refused):
     for damaged in (b"", whole[: len(whole) // 2], whole.replace(weights, weights[::-1])):
         path.write_bytes(damaged)
         refused("--out run --resume", "is damaged")
-    torch.save(state | {"format_version": 2}, path)
-    refused("--out run --resume", "format version 2, expected 1")
+    torch.save(state | {"format_version": 3}, path)
+    refused("--out run --resume", "format version 3, expected 2")
 
 
 def test_the_checkpoint_can_be_skipped(train, refused):

@@ -9,7 +9,6 @@ import nnkit
 from tiny.settings import Settings
 
 VOCAB_SIZE = 256
-BALANCE_RATE = 1e-3
 
 
 class Transformer(nn.Module):
@@ -73,25 +72,11 @@ def residual(branch: nn.Module, settings: Settings) -> nn.Module:
 
 def feed_forward(settings: Settings) -> nn.Module:
     if settings.moe:
-        return BalancedMoE(settings)
+        # Each step calls nnkit.balance_experts, or a few experts would take every token.
+        return nnkit.MoE(settings.width, settings.expert_size, settings.experts, settings.top_k)
     # As wide as the experts that one token meets: its top_k and the shared one.
     size = settings.expert_size * (settings.top_k + 1)
     return nn.Sequential(linear(settings.width, 2 * size), nnkit.SwiGLU(), linear(size, settings.width))
-
-
-class BalancedMoE(nn.Module):
-    """Each training pass moves the router's bias towards the idle experts, or a few would take every token."""
-
-    def __init__(self, settings: Settings) -> None:
-        super().__init__()
-        self.moe = nnkit.MoE(settings.width, settings.expert_size, settings.experts, settings.top_k)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y, routing = self.moe(x, return_routing=True)
-        if self.training and (bias := self.moe.gate.e_score_correction_bias) is not None:
-            loads = (routing.indices.reshape(-1, 1) == torch.arange(len(bias), device=x.device)).sum(0).float()
-            bias.add_((loads.mean() - loads).sign(), alpha=BALANCE_RATE)
-        return y
 
 
 # The rest is what any transformer has.

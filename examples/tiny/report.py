@@ -6,10 +6,13 @@ import sys
 import torch
 from torch import nn
 
+import nnkit
+from tiny.run_folder import Row
 from tiny.settings import Settings
 
 # The first steps compile kernels and allocate the optimizers' state.
 _UNTIMED_STEPS = 5
+_LOAD_STEPS = 20
 
 
 def describe_model(model: nn.Module, settings: Settings, device: torch.device) -> str:
@@ -20,11 +23,22 @@ def describe_model(model: nn.Module, settings: Settings, device: torch.device) -
 
 
 def describe_backend(backend: str, settings: Settings) -> str:
-    fused = _enabled({"mHC": settings.mhc, "the Engram gate": settings.engram, "the Sinkhorn step": settings.sinkhorn})
+    fused = _enabled(
+        {"mHC": settings.mhc, "Engram": settings.engram, "MoE": settings.moe, "the Sinkhorn step": settings.sinkhorn}
+    )
     if backend == "eager" or not fused:
         return "Backend: eager"
-    unfused = _enabled({"hashing": settings.engram, "MoE": settings.moe, "sampling": True})
-    return f"Backend: {backend} for {fused}; eager for {unfused}"
+    return f"Backend: {backend} for {fused}; eager for sampling"
+
+
+def describe_load(history: list[Row]) -> str:
+    # One batch is too few tokens to judge by.
+    counts = [row["expert_load"] for row in history[-_LOAD_STEPS:] if "expert_load" in row]
+    load = nnkit.ExpertLoad(torch.tensor(counts).sum(0))
+    return (
+        f"Expert load from step {len(history) - len(counts) + 1} on: the busiest is {load.max_violation.max():.1%} "
+        f"above its layer's mean; {load.idle.sum()} of {load.counts.numel()} idle"
+    )
 
 
 def describe_cost(durations: list[float], settings: Settings, device: torch.device) -> str:

@@ -16,9 +16,9 @@ from matplotlib.ticker import MaxNLocator
 
 from tiny import UserError
 
-Row = dict[str, float]
+Row = dict[str, Any]
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _DEFAULT_PARENT = Path("runs")
 
 
@@ -71,15 +71,23 @@ class RunFolder:
             file.writelines(map(_json_line, history))
 
     def write_plot(self, history: list[Row]) -> None:
-        figure = Figure(figsize=(7, 4), layout="constrained")
-        axes = figure.subplots()
+        routed = [row for row in history if "max_violation" in row]
+        heights = [4, 1.6] if routed else [4]
+        figure = Figure(figsize=(7, sum(heights)), layout="constrained")
+        panels = figure.subplots(len(heights), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+        axes = panels[0]
         for key, label, style in (("loss", "training", "-"), ("held_out_loss", "held out", "o-")):
             rows = [row for row in history if key in row]
             axes.plot([row["step"] for row in rows], [row[key] for row in rows], style, label=label, linewidth=1)
-        axes.set(xlabel="step", ylabel="loss (nats per byte)")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.grid(alpha=0.3)
+        axes.set(ylabel="loss (nats per byte)")
         axes.legend()
+        if routed:
+            panels[1].plot([row["step"] for row in routed], [100 * row["max_violation"] for row in routed], linewidth=1)
+            panels[1].set(ylabel="busiest expert\n(% above mean)", ylim=(0, None))
+        for panel in panels:
+            panel.grid(alpha=0.3)
+        panels[-1].set(xlabel="step")
+        panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
         with _replacing(self.plot) as file:
             figure.savefig(file, format="png", dpi=130)
 
@@ -105,7 +113,10 @@ class RunFolder:
         except (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, RuntimeError, ValueError):
             raise UserError(f"--resume: {self.checkpoint} is damaged, or is not a checkpoint of this script") from None
         version = state.get("format_version") if isinstance(state, dict) else None
-        if version != _FORMAT_VERSION:
+        if version == 1:
+            # It had each MoE in a wrapper.
+            state["model"] = {name.replace(".moe.", "."): tensor for name, tensor in state["model"].items()}
+        elif version != _FORMAT_VERSION:
             raise UserError(f"--resume: {self.checkpoint} has format version {version}, expected {_FORMAT_VERSION}")
         return state
 
