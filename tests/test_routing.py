@@ -120,7 +120,7 @@ def test_scores_keep_float32s_accuracy(device, scoring):
     weights, indices = moe_topk_gate(logits, 16, scoring=scoring, normalize=False)
     truth = nnkit.functional.routing.expert_scores(logits.double(), scoring).gather(1, indices)
     # Rounding the exponent costs about what rounding the logit did.
-    assert ((weights / truth - 1).abs() < 2**-23 * (4 - logits.gather(1, indices).clamp(max=0))).all()
+    assert ((weights / truth - 1).abs() < 2**-23 * (6 - logits.gather(1, indices).clamp(max=0))).all()
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)

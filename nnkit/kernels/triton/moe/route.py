@@ -20,9 +20,9 @@ from nnkit.kernels.triton.moe.selection import (
 
 
 @triton.jit
-def _gather(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _gather(pointer: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Load [ROWS, SLOTS] from anywhere. Along two axes, the compiler would trade slots between warps to do it."""
-    return tl.reshape(load(tl.ravel(pointers), tl.ravel(mask)), pointers.shape)
+    return tl.reshape(load(pointer + tl.ravel(offsets), tl.ravel(mask)), offsets.shape)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -49,9 +49,9 @@ def _route_forward(
 ) -> None:
     token, exists = own_tokens(tokens, ROWS)
     slot = tl.arange(0, SLOTS)[None, :]
-    row_ptr, at = logits_ptr + token * (GROUPS * SIZE), token * TOP_K + slot
+    row, at = token * (GROUPS * SIZE), token * TOP_K + slot
     columns, real = chunk_columns(GROUPS, SIZE, SPAN, LANES, VECTOR, CHUNKS)
-    logits = load_chunks(row_ptr, columns, real)
+    logits = load_chunks(logits_ptr + row, columns, real)
     peak, inverse = softmax_terms(logits, SCORING)
 
     if replayed_ptr is None:
@@ -73,7 +73,7 @@ def _route_forward(
 
     # Scoring the chosen logits again costs less than carrying every score through the sort.
     filled = (chosen >= 0) & (chosen < GROUPS * SIZE)
-    weights = tl.where(filled, score_of(_gather(row_ptr + chosen, filled), peak, inverse, SCORING), 0.0)
+    weights = tl.where(filled, score_of(_gather(logits_ptr, row + chosen, filled), peak, inverse, SCORING), 0.0)
     if NORMALIZE:
         weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20
     tl.store(weights_ptr + at, weights * route_scale, exists & (slot < TOP_K))
@@ -109,7 +109,7 @@ def _route_backward(
     chosen = tl.load(indices_ptr + at, slot < TOP_K, other=-1)
     filled = (chosen >= 0) & (chosen < GROUPS * SIZE)
     chosen = tl.where(filled, chosen, -1).to(tl.int32)
-    logit = _gather(logits_ptr + row + chosen, filled)
+    logit = _gather(logits_ptr, row + chosen, filled)
     score = score_of(logit, peak, inverse, SCORING)
     slope, score = slope_of(logit, score, SCORING), tl.where(filled, score, 0.0)
     grad = tl.where(filled, load(grad_ptr + at, slot < TOP_K), 0.0) * route_scale
@@ -139,7 +139,7 @@ def _route_backward(
         store(out_ptr + row + columns[chunk], unchosen, exists & real[chunk])
     # Overwriting the chosen experts costs less than comparing every expert with every slot.
     tl.debug_barrier()
-    store(tl.ravel(out_ptr + row + chosen), tl.ravel(summed), tl.ravel(exists & filled))
+    store(out_ptr + tl.ravel(row + chosen), tl.ravel(summed), tl.ravel(exists & filled))
 
 
 def route_forward(
