@@ -5,6 +5,7 @@ from nnkit.backend import backend_for, get_backend, set_backend, use_backend
 from nnkit.functional.hash import engram_offsets
 from nnkit.modules.activation import SwiGLU
 from nnkit.modules.amax_gain import amax_gain
+from nnkit.modules.balance import ExpertLoad, balance_experts
 from nnkit.modules.engram import Engram
 from nnkit.modules.engram_cache import EngramCache
 from nnkit.modules.engram_gate import EngramGate
@@ -15,12 +16,14 @@ from nnkit.modules.moe import Experts, MoE
 from nnkit.modules.ngram_hash import NgramHash
 from nnkit.modules.router import Router, Routing
 from nnkit.modules.sampler import TopKSampler
+from nnkit.modules.token_map import compressed_token_map
 from nnkit.optim import SinkhornOptimizer, clip_grad_norm_, split_parameters
 
 __all__ = [
     "Engram",
     "EngramCache",
     "EngramGate",
+    "ExpertLoad",
     "Experts",
     "MHCBlock",
     "MHCExpand",
@@ -35,7 +38,9 @@ __all__ = [
     "TopKSampler",
     "amax_gain",
     "backend_for",
+    "balance_experts",
     "clip_grad_norm_",
+    "compressed_token_map",
     "engram_offsets",
     "functional",
     "get_backend",
