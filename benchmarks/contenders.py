@@ -11,7 +11,7 @@ import torch
 
 import nnkit
 from benchmarks import untuned
-from benchmarks.peers import tile_kernels, transformer_engine
+from benchmarks.peers import grouped_mm, tile_kernels, transformer_engine
 from benchmarks.workload import TRAINING, Step, Workload
 from tests.cases import CASES
 from tests.cases.case import Maker
@@ -85,8 +85,10 @@ CONTENDERS = {
     "nnkit": Contender(lambda workload: True, _nnkit, processes=4, kernels_of=_op_and_sizes),
     "transformer_engine": _peer(transformer_engine, "transformer_engine", compiling=untuned.triton_autotuners),
     "tile_kernels": _peer(tile_kernels, "tile_kernels", processes=4),
+    "grouped_mm": _peer(grouped_mm, "torch", compiling=None),
     "compile": Contender(
-        lambda workload: not (workload.build or workload.decoding),
+        # The experts' definition is custom ops, which leave a compiler little to do.
+        lambda workload: not (workload.build or workload.decoding or workload.name == "moe_experts"),
         functools.partial(_definition, compiled=True),
         compiling=untuned.inductor_autotuners,
         processes=8,

@@ -42,14 +42,21 @@ def _rank(workload: Workload) -> tuple[int, bool]:
 def _of_case(case: Any, shape: Any, tokens: int, width: int | None, mode: str) -> Workload:
     sizes = shape.sizes | ({"width": width} if width and "width" in shape.sizes else {})
     floor = case.floor(tokens, shape.dtype.itemsize, **sizes)[mode == TRAINING] if case.floor else None
-    return Workload(case.name, mode, tokens, sizes, shape.dtype, floor_bytes=floor, footprint=floor or 0)
+    workload = Workload(case.name, mode, tokens, sizes, shape.dtype, floor_bytes=floor, footprint=floor or 0)
+    if case.name != "moe_experts" or tokens <= max(DECODING_TOKENS):
+        return workload
+    # With many tokens the products set the pace, not the bytes.
+    flops = (18 if mode == TRAINING else 6) * tokens * sizes["top_k"] * sizes["width"] * sizes["expert_size"]
+    return replace(workload, floor_bytes=None, footprint=2 * workload.footprint, details={"flops": flops})
 
 
 def _ops(tokens: int | None, width: int | None) -> Iterator[Workload]:
     for case in CASES.values():
         for shape in case.shapes:
-            for mode in (TRAINING, FORWARD) if case.differentiable else (FORWARD,):
-                yield _of_case(case, shape, tokens or shape.tokens, width, mode)
+            decoding = shape.tokens <= max(DECODING_TOKENS)
+            for mode in (FORWARD, GRAPH) if decoding else (TRAINING, FORWARD) if case.differentiable else (FORWARD,):
+                workload = _of_case(case, shape, shape.tokens if decoding else tokens or shape.tokens, width, mode)
+                yield replace(workload, decoding=decoding)
 
     case = CASES["mhc_block"]
     for shape in case.shapes:

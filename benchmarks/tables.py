@@ -1,5 +1,6 @@
 """Markdown tables from the JSON of runs. A row, and so a ratio, never mixes two runs."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ TITLES = {
     "nnkit": "nnkit",
     "transformer_engine": "TransformerEngine",
     "tile_kernels": "TileKernels",
+    "grouped_mm": "grouped_mm",
     "compile": "torch.compile",
     "eager": "eager",
 }
@@ -24,7 +26,7 @@ class Row(NamedTuple):
     @property
     def label(self) -> list[str]:
         name = self.workload["name"] + (", per block" if self.workload["blocks"] > 1 else "")
-        return [name, self.workload["shape"].replace("x", "×"), self.workload["mode"]]
+        return [name, re.sub(r"(?<=\d)x", "×", self.workload["shape"]).replace(",", ", "), self.workload["mode"]]
 
     @property
     def floor_us(self) -> float | None:

@@ -58,7 +58,10 @@ class Workload:
 
     @property
     def shape(self) -> str:
-        return "x".join(str(size) for size in (self.tokens, *self.sizes.values()))
+        """The sizes, and then the settings that are words or switches."""
+        numbers = [size for size in (self.tokens, *self.sizes.values()) if type(size) is int]
+        words = [name if size is True else size for name, size in self.sizes.items() if type(size) is not int]
+        return ",".join(["x".join(map(str, numbers)), *words])
 
     @property
     def dtype_name(self) -> str:

@@ -81,7 +81,7 @@ class Trainer:
         lr = self.settings.learning_rate(step)
         loss = self.loss(self.corpus.training_batch(self.settings.batch_size, self.settings.seed, step))
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        norm = nnkit.clip_grad_norm_(self.model.parameters(), 1.0)
         balance = self.balance() if self.settings.moe else {}
         # The step's one wait for the device comes before the update, which must not see a NaN.
         measured = _read({"loss": loss.detach(), "norm": norm, **balance})
@@ -205,7 +205,11 @@ def start(flags: argparse.Namespace) -> tuple[Trainer, RunFolder]:
         raise UserError(f"--backend: {error}") from None
 
     corpus = Corpus(load_text(flags.data, flags.encoding), settings.seq_len, flags.device)
-    trainer = Trainer(settings, corpus, flags.device, flags.recompute)
+    try:
+        trainer = Trainer(settings, corpus, flags.device, flags.recompute)
+    except (ValueError, MemoryError) as error:
+        # The other sizes are the preset's.
+        raise UserError(f"--engram-table-size {settings.engram_table_size}: {error}") from None
     if flags.compile:
         trainer.model.compile(fullgraph=True, dynamic=False)
     if saved is None:
@@ -256,7 +260,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
     except torch.OutOfMemoryError:
-        message = "the device is out of memory; lower --batch-size or --seq-len"
+        message = "the device is out of memory; lower --batch-size, --seq-len or --engram-table-size"
     except (UserError, OSError) as error:
         message = str(error)
     print(f"error: {message}", file=sys.stderr)

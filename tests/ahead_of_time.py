@@ -5,6 +5,7 @@
 It runs the real launchers on meta tensors with a stand-in driver, so it compiles what a GPU would get.
 """
 
+import functools
 import json
 import re
 import subprocess
@@ -18,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 import nnkit
 from nnkit.kernels.triton import launch
+from nnkit.ops import sinkhorn, sinkhorn_sparse
 from nnkit.ops._kernel import IMPLEMENTED
 from tests.cases import CASES
 from tests.cases.case import Maker, Shape
@@ -72,29 +74,51 @@ def trace(case, tokens, dtype, sizes):
         torch.autograd.grad(tracked, leaves(case, arguments), [torch.empty_like(output) for output in tracked])
 
 
+def trace_large_tables(count):
+    """What no case reaches: an FP8 lookup, and the passes of a sparse step, whose sizes need real values."""
+    ids, rows, table = torch.empty(count, dtype=torch.int64), torch.empty(count, 256), torch.empty(999, 256)
+    ids, rows, table, scale = (each.to("meta") for each in (ids, rows, table, torch.empty(256)))
+    nnkit.Engram(8, 999, row_width=256, fp8=True, device="meta").embed(ids)
+    row_scale = sinkhorn_sparse._refresh_rows("triton", rows, ids, table, table.new_empty(999), 0.9, True)[0]
+    sinkhorn.step("triton", table, row_scale, scale, 1e-20, ids)
+    rule = (scale, 1e-20, 1.0, table.bfloat16(), table.new_empty(()), 0.0, ids.new_empty(()))
+    sinkhorn.descend("triton", table, row_scale, *rule, ids, ids)
+
+
 def main(name):
     compiled, report = compile_instead_of_launching(name), []
+
+    def record(op, variant, run, warm_ups):
+        known = len(compiled)
+        for tokens in warm_ups:
+            run(tokens)
+        first = len(compiled)
+        for tokens in (1, 2, 17, 700):
+            run(tokens)
+        kernels = [resources(kernel) for kernel in list(compiled.values())[known:]]
+        report.append({"op": op, "variant": variant, "kernels": kernels, "again": len(compiled) - first})
+
     for case in (CASES[op] for op in IMPLEMENTED):
-        shape = case.shapes[0] if case.shapes else Shape(0, case.example | {"width": 4096})
+        shape = (
+            case.shapes[0]
+            if case.shapes
+            else Shape(0, case.example | ({"width": 4096} if "width" in case.example else {}))
+        )
         variants = {"tuned": (shape.dtype, shape.sizes)}
         if case.name == "mhc_stack":
             # It has every kernel with a matrix product, and these are the extremes of their shared memory.
             variants["float32"] = (torch.float32, shape.sizes)
             variants["8 streams"] = (torch.float16, shape.sizes | {"streams": 8, "width": 72})
+        if case.name == "engram_lookup":
+            variants = {"tuned": (shape.dtype, shape.sizes | {"num_rows": 9})}
         warm_ups = (48,)
         if case.name == "moe_experts":
             # Few tokens and many have kernels of their own. Inputs are drawn on the CPU, so the experts are few.
             warm_ups, sizes = (48, 96), shape.sizes | {"experts": 2, "load": None}
             variants = {"tuned": (shape.dtype, sizes), "float32": (torch.float32, sizes | {"limit": 10.0})}
         for variant, (dtype, sizes) in variants.items():
-            known = len(compiled)
-            for tokens in warm_ups:
-                trace(case, tokens, dtype, sizes)
-            first = len(compiled)
-            for tokens in (1, 2, 17, 700):
-                trace(case, tokens, dtype, sizes)
-            kernels = [resources(kernel) for kernel in list(compiled.values())[known:]]
-            report.append({"op": case.name, "variant": variant, "kernels": kernels, "again": len(compiled) - first})
+            record(case.name, variant, functools.partial(trace, case, dtype=dtype, sizes=sizes), warm_ups)
+    record("large tables", "tuned", trace_large_tables, (48,))
     print(json.dumps(report, indent=1))
 
 

@@ -1,6 +1,7 @@
 """Runs the kernels on the GPU if there is one, else in Triton's interpreter."""
 
 import fcntl
+import importlib.util
 import os
 import sys
 import tempfile
@@ -32,6 +33,27 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=200, derandomize=False)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """The interpreter patches all of `triton.language` anew for each device function, in a third of its time."""
+    if HAS_GPU or importlib.util.find_spec("triton") is None:
+        return
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 @pytest.fixture(scope="session")

@@ -153,6 +153,14 @@ def test_recompute_keeps_the_curve(train, monkeypatch):
     assert losses("recomputed") == pytest.approx(losses("plain"), abs=1e-4)
 
 
+def test_host_tables_keep_the_curve(train, device):
+    train(f"--steps 5 --device {device.type} --out dense")
+    train(f"--steps 5 --device {device.type} --out host --host-tables")
+    # On a GPU the two tables start from different generators.
+    assert losses("host") == pytest.approx(losses("dense"), abs=1e-4 if device.type == "cpu" else 0.1)
+    assert any("row_decay" in state for state in checkpoint("host")["optimizers"][0]["state"].values())
+
+
 def test_no_token_sees_a_later_one():
     model = Transformer(PRESETS["tiny"].settings)
     tokens = torch.randint(256, (2, 12))
@@ -261,7 +269,7 @@ def test_default_folders_are_fresh_and_the_seed_decides_the_run(train):
     assert [len(metrics(f"runs/{number}")) for number in (1, 2, 3)] == [2, 2, 3]
 
 
-@pytest.mark.parametrize("flags", ["", "--no-mhc --no-sinkhorn --seed 3"])
+@pytest.mark.parametrize("flags", ["", "--no-mhc --no-sinkhorn --seed 3", "--host-tables --engram-table-size 70"])
 def test_an_extended_run_equals_an_unbroken_one(train, monkeypatch, flags):
     train(f"--steps 9 --out whole {flags}")
     train(f"--steps 3 --out parts {flags}")
@@ -348,6 +356,10 @@ def test_triton_on_a_cpu_needs_the_interpreter():
         ("--out text.txt/run", "Not a directory"),
         ("--resume", "no numbered run"),
         ("--resume --out folder", "no checkpoint"),
+        ("--host-tables --compile", "--host-tables: their lookups break"),
+        ("--host-tables --no-sinkhorn", "takes no sparse gradient"),
+        ("--host-tables --no-engram", "there are no tables"),
+        ("--engram-table-size 2000000000", "expected at most 2³¹ rows"),
     ],
 )
 def test_a_mistake_gets_one_line_and_writes_nothing(refused, flags, message):

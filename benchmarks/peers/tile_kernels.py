@@ -5,17 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.peers import tile_kernels_routing
 from benchmarks.workload import TRAINING, Step, Workload
 
 
 def runs(workload: Workload) -> bool:
-    if workload.name == "engram_hash":
+    if workload.name == "engram_hash" or tile_kernels_routing.runs(workload):
         return True
     supported = workload.name == "engram_gate" or (workload.name == "mhc_block" and workload.mode != TRAINING)
     return supported and workload.dtype == torch.bfloat16 and workload.sizes["streams"] == 4
 
 
 def step(workload: Workload, arguments: dict[str, Any]) -> Step:
+    if tile_kernels_routing.runs(workload):
+        return tile_kernels_routing.step(workload, arguments)
     if workload.name == "engram_hash":
         return _hash(arguments)
     return _gate(arguments, workload.mode == TRAINING) if workload.name == "engram_gate" else _block(arguments)

@@ -40,6 +40,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seq-len", type=_integer(1), metavar="N", help="bytes per sequence")
     add("--lr", type=_learning_rate, help="peak learning rate")
     add("--eval-every", type=_integer(1), metavar="N", help="steps between measurements of the held-out loss")
+    add("--engram-table-size", type=_integer(1), metavar="N", help="the fewest rows of each of a table's columns")
+    add("--host-tables", action="store_true", default=None, help="keep Engram's tables in CPU memory, and sparse")
     for name, effect in _SWITCHES.items():
         add(f"--no-{name}", dest=name, action="store_false", default=None, help=effect)
 
@@ -65,11 +67,12 @@ def complete(flags: argparse.Namespace, saved: dict[str, Any] | None) -> Setting
         defaults = {"preset": preset, "data": [], "steps": PRESETS[preset].steps}
         settings = dataclasses.replace(PRESETS[preset].settings, **{n: given[n] for n in given.keys() & _SETTING_NAMES})
     else:
-        for name, before in {"preset": saved["flags"]["preset"], **saved["settings"]}.items():
-            if given.get(name, before) != before:
-                started = f"without --no-{name}" if name in _SWITCHES else f"with --{name.replace('_', '-')} {before}"
-                raise UserError(f"--resume: the run started {started}, which cannot change")
         defaults, settings = saved["flags"], Settings(**saved["settings"])
+        for name, before in {"preset": defaults["preset"], **dataclasses.asdict(settings)}.items():
+            if given.get(name, before) != before:
+                flag = ("--no-" if name in _SWITCHES else "--") + name.replace("_", "-")
+                started = f"without {flag}" if isinstance(before, bool) else f"with {flag} {before}"
+                raise UserError(f"--resume: the run started {started}, which cannot change")
 
     chosen = PRESETS[defaults["preset"]]
     defaults = {
@@ -79,7 +82,20 @@ def complete(flags: argparse.Namespace, saved: dict[str, Any] | None) -> Setting
         **defaults,
     }
     vars(flags).update(defaults | given)
+    if settings.host_tables:
+        _check_host_tables(flags, settings)
     return settings
+
+
+def _check_host_tables(flags: argparse.Namespace, settings: Settings) -> None:
+    if not settings.engram:
+        raise UserError("--host-tables: there are no tables with --no-engram")
+    if not settings.sinkhorn:
+        raise UserError("--host-tables: with --no-sinkhorn AdamW would train them, and it takes no sparse gradient")
+    if flags.compile:
+        raise UserError("--host-tables: their lookups break the one graph that --compile asks for")
+    if flags.backend == "triton" and flags.device.type != "cpu":
+        raise UserError("--host-tables: their optimizer runs on the CPU, which --backend triton refuses; use auto")
 
 
 def record(flags: argparse.Namespace, settings: Settings) -> dict[str, Any]:

@@ -45,6 +45,10 @@ class Transformer(nn.Module):
         """tokens [batch, time] -> float32 logits [batch, time, VOCAB_SIZE]."""
         rows = [] if self.hash is None else list(self.hash(tokens))
         kwargs = [{"rows": rows.pop(0)} if isinstance(layer, nnkit.Engram) else None for layer in self.stack.layers]
+        for layer, own in zip(self.stack.layers, kwargs, strict=True):
+            if isinstance(layer, nnkit.Engram) and own is not None:
+                # A table in host memory sends its rows while the layers before it run.
+                layer.prefetch(own["rows"])
         # The weights stay float32: in bfloat16, most of AdamW's small updates would round away.
         with torch.autocast(tokens.device.type, torch.bfloat16, enabled=self.activation_dtype == torch.bfloat16):
             x = self.expand(self.embed(tokens).to(self.activation_dtype))
@@ -59,6 +63,8 @@ def engram(table_rows: int, settings: Settings) -> nn.Module:
         heads=settings.engram_heads,
         row_width=settings.engram_row_width,
         streams=settings.streams if settings.mhc else 1,
+        sparse=settings.host_tables,
+        storage="host" if settings.host_tables else "device",
     )
 
 
