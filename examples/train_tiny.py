@@ -29,7 +29,6 @@ from tqdm import tqdm
 import nnkit
 
 ENGRAM_LR_SCALE = 5
-BALANCE_RATE = 1e-3
 PROMPT_BYTES = 64
 EXIT_INTERRUPTED = 130
 
@@ -99,7 +98,7 @@ class Trainer:
 
     def balance(self) -> dict[str, Tensor]:
         """Move the routers' biases towards the experts that were idle in this step, and measure its load."""
-        loads = nnkit.balance_experts(self.model, BALANCE_RATE).values()
+        loads = nnkit.balance_experts(self.model, self.settings.balance_rate).values()
         layers = nnkit.ExpertLoad(torch.stack([load.counts for load in loads]))
         return {"max_violation": layers.max_violation.max(), "expert_load": layers.counts}
 

@@ -171,15 +171,18 @@ def test_each_step_logs_its_load_and_moves_the_bias_once(train, capsys, flags):
     assert loads.dtype == torch.int64 and loads.sum(-1).tolist() == [[2 * 16 * 2] * 2] * 5
     assert [row["max_violation"] for row in rows] == (loads.amax((1, 2)) / 16 - 1).tolist()
     biases = [tensor for name, tensor in checkpoint("run")["model"].items() if name.endswith("correction_bias")]
-    torch.testing.assert_close(torch.stack(biases), 1e-3 * (16 - loads).sign().sum(0))
+    torch.testing.assert_close(torch.stack(biases), 1e-2 * (16 - loads).sign().sum(0))
     excess = loads.sum(0).max() / 80 - 1
     assert f"Expert load from step 1 on: the busiest is {excess:.1%} above" in capsys.readouterr().out
 
 
-def test_a_run_of_format_1_resumes_exactly(train, capsys):
+def test_a_run_of_format_1_resumes_exactly(train, shrink, capsys):
+    shrink(balance_rate=1e-3)
     train("--steps 5 --out whole")
     train("--steps 3 --out old")
+    shrink(balance_rate=1e-2)
     state = checkpoint("old")
+    del state["settings"]["balance_rate"]
     wrapped = {re.sub(r"\.(?=(gate|experts|shared_experts)\.)", ".moe.", name): name for name in state["model"]}
     assert "stack.layers.1.sublayer.1.moe.gate.weight" in wrapped
     for row in state["history"]:

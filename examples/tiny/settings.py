@@ -28,6 +28,8 @@ class Settings:
     lr: float
     warmup_steps: int
     decay_start: int
+    # Checkpoints of format 1 do not record it, and were trained with this value.
+    balance_rate: float = 1e-3
     eval_every: int
     eval_batches: int
     seed: int = 0
@@ -65,6 +67,8 @@ PRESETS = {
             lr=6e-3,
             warmup_steps=20,
             decay_start=150,
+            # At this learning rate the routers' scores outrun a bias that moves by 1e-3.
+            balance_rate=1e-2,
             eval_every=50,
             eval_batches=8,
         ),
