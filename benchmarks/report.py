@@ -31,6 +31,7 @@ def rewrite(page: Path, runs: list[tables.Run]) -> None:
         "elapsed": tables.times(runs, "elapsed_us"),
         "memory": tables.memory(runs),
         "model": tables.model(runs),
+        "experts": tables.experts(runs),
         "engram": tables.model(runs, "engram"),
     }
     marked = {match[2] for match in _REGION.finditer(text)}

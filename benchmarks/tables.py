@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from benchmarks.workload import STEP
+from benchmarks.workload import STEP, TRAINING
 
 Run = dict[str, Any]
 
@@ -92,6 +92,20 @@ def memory(runs: list[Run]) -> str:
             name = row.workload["name"] + (f", {blocks} blocks" if blocks > 1 else "")
             body.append([name, *row.label[1:], *cells, _run_number(row, runs)])
     return _markdown(["MiB", "shape", "pass", *TITLES.values(), "run"], body)
+
+
+def experts(runs: list[Run]) -> str:
+    body = []
+    for row in rows(runs, "ops"):
+        flops, names = row.workload["details"].get("flops"), ("nnkit", "grouped_mm")
+        if flops and row.workload["mode"] == TRAINING:
+            rates = [
+                figure(flops / spent, 1e6) if (spent := row.result(name).get("elapsed_us")) else "" for name in names
+            ]
+            kept = [_cell(row, name, "held_bytes", 2**20) for name in names]
+            body.append([row.label[1], *rates, *kept, _run_number(row, runs)])
+    header = ["shape", "nnkit, TFLOP/s", "grouped_mm, TFLOP/s", "nnkit holds, MiB", "grouped_mm holds, MiB", "run"]
+    return _markdown(header, body)
 
 
 def model(runs: list[Run], suite: str = "model") -> str:

@@ -69,8 +69,7 @@ def check_sort(indices, weights, experts, rows):
     assert torch.equal(plan.row_weights[: len(order)], weights.flatten()[order])
 
     loads = indices.flatten()[routed].bincount(minlength=experts)
-    assert torch.equal(plan.ends, loads.cumsum(0))
-    spans = torch.stack([torch.arange(experts).to(loads), plan.ends - loads, loads], 1).tolist()
+    spans = torch.stack([torch.arange(experts).to(loads), loads.cumsum(0) - loads, loads], 1).tolist()
     assert plan.experts.tolist() == sorted(spans, key=lambda span: -span[2])
     tiles = [[e, first + at, min(count - at, rows)] for e, first, count in spans for at in range(0, count, rows)]
     assert plan.tiles[: plan.tile_count.item()].tolist() == tiles
@@ -106,19 +105,10 @@ def test_index_and_weight_dtypes(tokens, device):
     assert_matches_definition(CASE, arguments | {"weights": arguments["weights"].bfloat16()})
 
 
-OTHER_SETTINGS = {
-    "hopper": {},
-    "pointers": {"tma_loads": False, "tma_stores": False, "resident": 0, "spread": False, "strip": 0},
-    "library": {"library": True, "spread": True},
-}
-
-
-@pytest.mark.parametrize("settings", OTHER_SETTINGS)
+@pytest.mark.parametrize("settings", [{}, {"tma": False, "persistent": False}], ids=["as tuned", "pointers"])
 def test_several_tiles_each_way(settings, device, monkeypatch):
-    if settings != "pointers" and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] != 9:
-        pytest.skip("needs Hopper")
     tiles = experts_tiles.many_token_tiles(264, 136, torch.bfloat16, device)
-    tiles = experts_tiles.Tiles(*(tile._replace(**OTHER_SETTINGS[settings]) for tile in tiles))
+    tiles = experts_tiles.Tiles(*(tile._replace(**settings) for tile in tiles))
     monkeypatch.setattr(launchers, "many_token_tiles", lambda *_: tiles)
     # Expert 1 is empty. A GPU gets more tiles than it has multiprocessors.
     indices, experts = (repeated([[0, 0], [0, -1]], 99), 2) if device.type == "cpu" else ([[0, 2], [2, -1]] * 9001, 3)

@@ -1,5 +1,6 @@
 """Engram's lookup: from row ids to what the table holds."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -78,7 +79,20 @@ def list_rows(values: Tensor, rows: Tensor, num_rows: int) -> Tensor:
     """The sparse gradient of a table of `num_rows`, from that of its looked-up `rows`."""
     # The gradient outlives the caller's ids. On a CPU, torch adds bfloat16 ones only if they are contiguous.
     indices, values = rows.to(values.device, torch.int64, copy=True).unsqueeze(0), values.contiguous()
-    return torch.sparse_coo_tensor(indices, values, (num_rows, values.shape[1]), check_invariants=False)
+    return sparse_tensor(indices, values, (num_rows, values.shape[1]), coalesced=False)
+
+
+def sparse_tensor(indices: Tensor, values: Tensor, shape: Sequence[int], coalesced: bool) -> Tensor:
+    """`torch.sparse_coo_tensor` for valid indices. In torch 2.11 that warns even with `check_invariants=False`."""
+    return torch.ops.aten._sparse_coo_tensor_unsafe(
+        indices,
+        values,
+        shape,
+        dtype=values.dtype,
+        layout=torch.sparse_coo,
+        device=values.device,
+        is_coalesced=coalesced,
+    )
 
 
 def sum_by_slot(values: Tensor, slots: Tensor, count: int) -> Tensor:

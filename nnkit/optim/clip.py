@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import utils
 
 from nnkit.functional import _checks as check
+from nnkit.functional.lookup import sparse_tensor
 from nnkit.ops.lookup import select_lookup
 from nnkit.ops.sparse_rows import check_sparse_rows, has_sparse_rows, merge_rows
 
@@ -42,8 +43,7 @@ def clip_grad_norm_(
     utils.clip_grads_with_norm_(dense, max_norm, total, foreach)
     for grad, indices, sums in merged:
         sums *= (max_norm / (total + 1e-6)).clamp(max=1.0).to(sums.device)
-        clipped = sums.to(grad.dtype)
-        grad.copy_(torch.sparse_coo_tensor(indices, clipped, grad.shape, is_coalesced=True, check_invariants=False))
+        grad.copy_(sparse_tensor(indices, sums.to(grad.dtype), grad.shape, coalesced=True))
     return total
 
 

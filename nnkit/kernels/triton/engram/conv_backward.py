@@ -146,7 +146,7 @@ def _norm_backward(
 
 def _tile(x: Tensor) -> Tile:
     # One warp a program, so that the sums over columns and over streams need no barrier.
-    return chain_tile(x, Tile(1, 64, warps=1, stages=4, occupancy=16))
+    return chain_tile(x, Tile(1, 64, warps=1, stages=3, occupancy=16))
 
 
 def conv_backward(

@@ -14,15 +14,17 @@ _HOST_PROGRAMS = 32
 
 
 @triton.jit
-def _source_rows(rows_ptr: tl.tensor, lookup: tl.tensor, live: tl.tensor, last_row: int) -> tl.tuple:
-    """The table's rows for these lookups, and which of them may be read."""
-    row = tl.load(rows_ptr + lookup, live, other=0).to(tl.int64)
-    return row, (row >= 0) & (row <= last_row)
+def _own_rows(rows_ptr: tl.tensor, order_ptr: tl.tensor, lookup: tl.tensor, lookups: int, last_row: int) -> tl.tuple:
+    """For these lookups: the table's rows, which of them may be read, and the output's rows."""
+    row = tl.load(rows_ptr + lookup, lookup < lookups, other=0).to(tl.int64)
+    target = lookup if order_ptr is None else tl.load(order_ptr + lookup, lookup < lookups, other=0)
+    return row, (row >= 0) & (row <= last_row), target
 
 
 @triton.jit(do_not_specialize=["lookups", "steps", "last_row"])
 def _lookup(
     rows_ptr: tl.tensor,
+    order_ptr: tl.tensor,
     table_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lookups: int,
@@ -34,12 +36,12 @@ def _lookup(
 ) -> None:
     for step in range(steps):
         lookup = tile_rows(step * tl.num_programs(0) + tl.program_id(0), ROWS)
-        row, valid = _source_rows(rows_ptr, lookup, lookup < lookups, last_row)
+        row, valid, target = _own_rows(rows_ptr, order_ptr, lookup, lookups, last_row)
         for start in range(0, WIDTH, COLUMNS):
             column = start + tl.arange(0, COLUMNS)[None, :]
             mask = (lookup < lookups) & (column < WIDTH)
             found = tl.load(table_ptr + row * WIDTH + column, mask & valid, other=0.0)
-            tl.store(out_ptr + lookup * WIDTH + column, found, mask)
+            tl.store(out_ptr + target * WIDTH + column, found, mask)
         tl.device_assert(valid, "rows: expected ids from 0 to num_rows - 1")
 
 
@@ -60,6 +62,7 @@ def _from_e8m0(scales: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["lookups", "steps", "last_row"])
 def _lookup_fp8(
     rows_ptr: tl.tensor,
+    order_ptr: tl.tensor,
     table_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -75,11 +78,11 @@ def _lookup_fp8(
     for step in range(steps):
         group = tile_rows(step * tl.num_programs(0) + tl.program_id(0), ROWS)
         live = group // GROUPS < lookups
-        row, valid = _source_rows(rows_ptr, group // GROUPS, live, last_row)
-        source = row * GROUPS + group % GROUPS
+        row, valid, target = _own_rows(rows_ptr, order_ptr, group // GROUPS, lookups, last_row)
+        source, target = row * GROUPS + group % GROUPS, target * GROUPS + group % GROUPS
         codes = tl.load(table_ptr + source * COLUMNS + column, live & valid, other=0)
         scales = tl.load(scales_ptr + source, live & valid, other=0)
-        store(out_ptr + group * COLUMNS + column, _from_e4m3(codes) * _from_e8m0(scales), live)
+        store(out_ptr + target * COLUMNS + column, _from_e4m3(codes) * _from_e8m0(scales), live)
         tl.device_assert(valid, "rows: expected ids from 0 to num_rows - 1")
 
 
@@ -93,11 +96,15 @@ def lookup(rows: Tensor, table: Tensor, scales: Tensor | None, out: Tensor) -> N
     (num_rows, width), lookups, tile = table.shape, rows.numel(), _tile(table)
     pieces = 1 if scales is None else width // _GROUP
     tiles = cdiv(lookups * pieces, tile.rows)
-    programs = max(tiles if table.device == rows.device else min(tiles, _HOST_PROGRAMS), 1)
+    programs, order = max(tiles, 1), None
+    if table.device != rows.device:
+        # Translating host addresses sets the pace, and neighbours in the table share their translations.
+        rows, order = rows.flatten().sort()
+        programs = min(programs, _HOST_PROGRAMS)
     # The last row, unlike the count of 2³¹, always fits the same int32.
     sizes = (lookups, loop_count(cdiv(tiles, programs)), num_rows - 1)
     if scales is None:
-        _lookup[(programs,)](rows, table, out, *sizes, width, **tile.options(), **ASSERTING)
+        _lookup[(programs,)](rows, order, table, out, *sizes, width, **tile.options(), **ASSERTING)
     else:
         codes = table.view(torch.uint8)
-        _lookup_fp8[(programs,)](rows, codes, scales, out, *sizes, pieces, **tile.options(), **ASSERTING)
+        _lookup_fp8[(programs,)](rows, order, codes, scales, out, *sizes, pieces, **tile.options(), **ASSERTING)

@@ -11,7 +11,7 @@ from nnkit.kernels.triton.moe.experts_linear import linear_product
 from nnkit.kernels.triton.moe.experts_outer import outer_product
 from nnkit.kernels.triton.moe.experts_rows import spread_tokens, sum_rows, sum_shares
 from nnkit.kernels.triton.moe.experts_sort import sort_slots
-from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS, FEW_TOP_K, few_token_tiles, many_token_tiles
+from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS, FEW_TOP_K, few_token_tile, many_token_tiles
 from nnkit.kernels.triton.moe.experts_up import up_product, up_product_unsorted
 
 
@@ -33,7 +33,7 @@ def experts_forward(
     if tokens <= FEW_TOKENS and indices.shape[-1] <= FEW_TOP_K:
         # These round the matrices as they load them. A cast would read every expert's.
         itemsize = max(x.itemsize, gate_up_proj.itemsize, down_proj.itemsize)
-        up, down = few_token_tiles(width, size, itemsize, x.device)
+        up = down = few_token_tile(width, size, itemsize, x.device)
         hidden, plan = up_product_unsorted(x, gate_up_proj, indices, weights, limit, saved, up)
     else:
         up, down = many_token_tiles(width, size, x.dtype, x.device)[:2]
@@ -67,22 +67,14 @@ def experts_backward(
     tiles = many_token_tiles(width, size, x.dtype, x.device)
     plan = sort_slots(indices, weights, experts, tiles.grad_hidden.rows)
 
-    # Each temporary is dropped after its last use, so that only one of [R, d] exists at a time.
-    spread = tiles.grad_hidden.spread or (wants_down and tiles.grad_down.spread)
-    grad_rows = spread_tokens(grad, plan.places) if spread else grad
-    grad_pre, hidden, shares = hidden_backward(
-        grad_rows,
-        down_proj,
-        pre,
-        plan,
-        limit,
-        (wants_x or wants_gate_up, wants_down, wants_weights),
-        tiles.grad_hidden._replace(spread=spread),
-    )
+    # Each temporary is dropped after its last use, so that only one of [R, d] exists at a time. Copying tokens into
+    # rows costs less than gathering them in a matrix's gradient, where a gather stalls the pipeline.
+    grad_rows, needed = spread_tokens(grad, plan.places), (wants_x or wants_gate_up, wants_down, wants_weights)
+    grad_pre, hidden, shares = hidden_backward(grad_rows, down_proj, pre, plan, limit, needed, tiles.grad_hidden)
     if shares is not None:
         sum_shares(shares, plan.places, grad_weights)
     if hidden is not None:
-        outer_product(grad_rows, hidden, (not spread, False), plan, grad_down, tiles.grad_down)
+        outer_product(grad_rows, hidden, plan, grad_down, tiles.grad_down)
     del grad_rows, hidden
     if grad_pre is None:
         return
@@ -91,6 +83,4 @@ def experts_backward(
         sum_rows(rows, plan.places, grad_x)
         del rows
     if wants_gate_up:
-        tile = tiles.grad_gate_up
-        rows = spread_tokens(x, plan.places) if tile.spread else x
-        outer_product(grad_pre, rows, (False, not tile.spread), plan, grad_gate_up, tile)
+        outer_product(grad_pre, spread_tokens(x, plan.places), plan, grad_gate_up, tiles.grad_gate_up)

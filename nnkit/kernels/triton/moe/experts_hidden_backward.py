@@ -9,7 +9,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import load, narrow_for_reuse
+from nnkit.kernels.triton.device import load
 from nnkit.kernels.triton.launch import cdiv
 from nnkit.kernels.triton.moe.experts_operands import (
     load_rows,
@@ -17,10 +17,7 @@ from nnkit.kernels.triton.moe.experts_operands import (
     matrices_operand,
     multiply,
     own_span,
-    own_turns,
-    pieces_of,
     rows_operand,
-    source_rows,
     span_rows,
     store_rows,
 )
@@ -28,13 +25,8 @@ from nnkit.kernels.triton.moe.experts_sort import Plan
 from nnkit.kernels.triton.moe.experts_tiles import ProductTile
 from nnkit.kernels.triton.moe.experts_up import clamped, quick_sigmoid
 
-
-@triton.jit
-def _load_pre(
-    pre_ptr: tl.tensor, rows: tl.tuple, start: tl.tensor, SIZE: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tuple:
-    gate = load_rows(pre_ptr, None, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
-    return gate, load_rows(pre_ptr + SIZE, None, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
+# Rows per step of the epilogue.
+_STRIP = 16
 
 
 @triton.jit
@@ -76,10 +68,8 @@ def _experts_hidden_backward(
     grad_pre_ptr: tl.tensor,
     hidden_ptr: tl.tensor,
     shares_ptr: tl.tensor,
-    owners_ptr: tl.tensor,
     row_weights_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
-    tile_count_ptr: tl.tensor,
     tiles: int,
     limit: float | None,
     WIDTH: tl.constexpr,
@@ -88,55 +78,33 @@ def _experts_hidden_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    PIECES: tl.constexpr,
     GROUP: tl.constexpr,
-    PERSISTENT: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (SIZE + COLUMNS - 1) // COLUMNS
-    PIECE: tl.constexpr = COLUMNS // PIECES
-    if PERSISTENT:
-        tiles = tl.load(tile_count_ptr)
-    elif own_span(tiles_ptr, 0, tiles, BLOCKS, GROUP)[0][2] == 0:
+    span, block = own_span(tiles_ptr, 0, tiles, BLOCKS, GROUP)
+    if span[2] == 0:
         return
-    for turn in tl.range(loop_bound(own_turns(tiles * BLOCKS)) if PERSISTENT else 1, flatten=PERSISTENT):
-        span, block = own_span(tiles_ptr, turn, tiles, BLOCKS, GROUP)
-        start = block * COLUMNS
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    start = block * COLUMNS
+    if matrices is not None:
+        sources = span_rows(span, 0, ROWS)
+        total = multiply(grad, matrices, span, sources, start, WIDTH, SIZE, False, 1, COLUMNS, DEPTH, PRECISION)
+        # The product waits in L2, where its gradients will replace it. That frees the registers, and lets
+        # a pipelined loop over whole rows bring it back with the gate and up values.
+        store_rows(grad_pre_ptr, span, start, total, SIZE, 2 * SIZE)
+        tl.debug_barrier()
+    for step in tl.range(loop_bound(tl.cdiv(span[2], STRIP)), num_stages=5):
+        strip = (span[0], span[1] + step * STRIP, span[2] - step * STRIP)
+        rows = span_rows(strip, 0, STRIP)
+        part = tl.zeros((STRIP, COLUMNS), tl.float32)
         if matrices is not None:
-            sources = source_rows(owners_ptr, span, 0, ROWS)
-            total = multiply(grad, matrices, span, sources, start, WIDTH, SIZE, False, 1, COLUMNS, DEPTH, PRECISION)
-        if STRIP:
-            # The product waits in L2, where its gradients will replace it. That frees the registers, and lets
-            # a pipelined loop over whole rows bring it back with the gate and up values.
-            if matrices is not None:
-                store_rows(grad_pre_ptr, span, start, total, SIZE, 2 * SIZE)
-                tl.debug_barrier()
-            for step in tl.range(loop_bound(tl.cdiv(span[2], STRIP)), num_stages=5):
-                strip = (span[0], span[1] + step * STRIP, span[2] - step * STRIP)
-                rows = span_rows(strip, 0, STRIP)
-                part = tl.zeros((STRIP, COLUMNS), tl.float32)
-                if matrices is not None:
-                    part = load_rows(grad_pre_ptr, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
-                pre, weight = _load_pre(pre_ptr, rows, start, SIZE, COLUMNS), load(row_weights_ptr + rows[0], rows[1])
-                share = _activation_backward(part, pre, weight, limit, grad_pre_ptr, hidden_ptr, strip, start, SIZE)
-                if shares_ptr is not None:
-                    tl.store(shares_ptr + rows[0] * BLOCKS + block, share, rows[1])
-        else:
-            pieces = pieces_of(narrow_for_reuse(total, pre_ptr.dtype.element_ty), PIECES)
-            rows = span_rows(span, 0, ROWS)
-            ahead, weight = _load_pre(pre_ptr, rows, start, SIZE, PIECE), load(row_weights_ptr + rows[0], rows[1])
-            share = tl.zeros((ROWS, 1), tl.float32)
-            for i in tl.static_range(PIECES):
-                pre, column = ahead, start + i * PIECE
-                if i + 1 < PIECES:
-                    # The compiler moves no load above a store, so the next piece's go first.
-                    ahead = _load_pre(pre_ptr, rows, column + PIECE, SIZE, PIECE)
-                share += _activation_backward(
-                    pieces[i], pre, weight, limit, grad_pre_ptr, hidden_ptr, span, column, SIZE
-                )
-            if shares_ptr is not None:
-                tl.store(shares_ptr + rows[0] * BLOCKS + block, share, rows[1])
+            part = load_rows(grad_pre_ptr, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
+        gate = load_rows(pre_ptr, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
+        up = load_rows(pre_ptr + SIZE, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
+        weight = load(row_weights_ptr + rows[0], rows[1])
+        share = _activation_backward(part, (gate, up), weight, limit, grad_pre_ptr, hidden_ptr, strip, start, SIZE)
+        if shares_ptr is not None:
+            tl.store(shares_ptr + rows[0] * BLOCKS + block, share, rows[1])
 
 
 def hidden_backward(
@@ -150,29 +118,28 @@ def hidden_backward(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Those `wanted` of: pre's gradient [R, 2n], the hidden rows [R, n], and shares of the weights' gradient [R, ·].
 
-    `grad` is by sorted row if the tile says `spread`, else by token.
+    `grad` is by sorted row too.
     """
     (_, width, size), rows, tiles = down_proj.shape, len(pre), len(plan.tiles)
     blocks, multiplies = cdiv(size, tile.columns), wanted[0] or wanted[2]
     grad_pre = pre.new_empty(pre.shape) if multiplies else None
     hidden = pre.new_empty(rows, size) if wanted[1] else None
     shares = pre.new_empty(rows, blocks, dtype=torch.float32) if wanted[2] else None
-    _experts_hidden_backward[tile.grid(tiles * blocks, pre.device)](
-        rows_operand(grad, tile.tma_loads and tile.spread, tile.rows, tile.depth),
+    _experts_hidden_backward[(tiles * blocks,)](
+        rows_operand(grad, tile.tma, tile.rows, tile.depth),
         matrices_operand(down_proj.to(pre.dtype), tile, transposed=False) if multiplies else None,
         pre,
         grad_pre,
         hidden,
         shares,
-        None if tile.spread else plan.owners,
         plan.row_weights,
         plan.tiles,
-        plan.tile_count,
         tiles,
         limit,
         width,
         size,
-        tile.strip,
+        _STRIP,
+        GROUP=tile.group,
         **tile.options(pre),
     )
     return grad_pre, hidden, shares

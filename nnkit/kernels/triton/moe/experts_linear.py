@@ -1,8 +1,6 @@
 """Sorted rows times their experts' matrices, with nothing fused: the second product, and the gradient of x's rows."""
 
-import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 import triton
 import triton.language as tl
@@ -55,27 +53,20 @@ def _experts_linear(
             store_rows(target, span, start + i * (COLUMNS // PIECES), pieces[i], OUTER, OUTER)
 
 
-def takes_library(tile: ProductTile, matrices: Tensor) -> bool:
-    """Whether torch's grouped_mm does a product. For other dtypes it waits for the device."""
-    return tile.library and matrices.dtype == torch.bfloat16 and len(matrices) < 1024
-
-
 def linear_product(rows: Tensor, matrices: Tensor, plan: Plan, tile: ProductTile, transposed: bool) -> Tensor:
     """rows [R, K] times matrices [E, K, N], or `transposed` [E, N, K]. Rows that no expert has stay unwritten."""
-    if takes_library(tile, matrices):
-        return F.grouped_mm(rows, matrices.mT if transposed else matrices, offs=plan.ends)
     inner, outer, tiles = rows.shape[1], matrices.shape[1 if transposed else 2], len(plan.tiles)
     out = rows.new_empty(len(rows), outer)
     _experts_linear[tile.grid(tiles * cdiv(outer, tile.columns), rows.device)](
-        rows_operand(rows, tile.tma_loads, tile.rows, tile.depth),
+        rows_operand(rows, tile.tma, tile.rows, tile.depth),
         matrices_operand(matrices, tile, transposed),
-        rows_operand(out, tile.tma_stores, tile.rows, tile.columns // tile.pieces),
+        rows_operand(out, tile.tma, tile.rows, tile.columns // tile.pieces),
         plan.tiles,
         plan.tile_count,
         tiles,
         inner,
         outer,
         transposed,
-        **tile.options(rows),
+        **tile.turn_options(rows),
     )
     return out

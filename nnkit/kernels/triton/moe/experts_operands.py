@@ -15,17 +15,17 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 
-def rows_operand(rows: Tensor | None, tma: bool, *block: int) -> Any:
+def rows_operand(rows: Tensor, tma: bool, *block: int) -> Any:
     """Sorted rows [R, C], for `load_rows` and `store_rows`."""
-    return create_ragged_descriptor(rows, list(block)) if tma and rows is not None else rows
+    return create_ragged_descriptor(rows, list(block)) if tma else rows
 
 
-def matrices_operand(matrices: Tensor, tile: ProductTile, transposed: bool, parts: int = 1) -> Any:
+def matrices_operand(matrices: Tensor, tile: ProductTile, transposed: bool) -> Any:
     """The experts' weights, for `multiply`."""
-    if not tile.tma_loads:
+    if not tile.tma:
         return matrices
-    block = [parts, tile.columns // parts, tile.depth] if transposed else [1, tile.depth, tile.columns]
-    return TensorDescriptor.from_tensor(matrices.view(parts * len(matrices), -1, matrices.shape[2]), block)
+    block = [1, tile.columns, tile.depth] if transposed else [1, tile.depth, tile.columns]
+    return TensorDescriptor.from_tensor(matrices, block)
 
 
 @triton.constexpr_function
@@ -81,15 +81,6 @@ def span_rows(span: tl.tuple, skipped: tl.tensor, ROWS: tl.constexpr) -> tl.tupl
     """Row numbers [ROWS, 1] from a span's `skipped`-th on, and which of them it holds."""
     within = skipped + tl.arange(0, ROWS)[:, None]
     return (span[1] + within).to(tl.int64), within < span[2]
-
-
-@triton.jit
-def source_rows(owners_ptr: tl.tensor, span: tl.tuple, skipped: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """`span_rows`, or with `owners_ptr` the tokens that own them."""
-    row, live = span_rows(span, skipped, ROWS)
-    if owners_ptr is not None:
-        row = tl.load(owners_ptr + row, live, other=0).to(tl.int64)
-    return row, live
 
 
 @triton.jit
@@ -163,7 +154,7 @@ def multiply(
     """A span's rows [ROWS, INNER] times its expert's matrix, from column `start` on: [ROWS, COLUMNS] in float32.
 
     The matrices are [E, INNER, OUTER], or TRANSPOSED [E, PARTS, OUTER, INNER]. The same columns of each part
-    lie side by side in the result, so that one wide instruction makes them all.
+    lie side by side in the result, so that one wide instruction makes them all. A descriptor has one part.
     """
     if isinstance(matrices, tl.tensor):
         index = tl.arange(0, COLUMNS)[None, :]
@@ -178,7 +169,7 @@ def multiply(
             inner = step * DEPTH + tl.arange(0, DEPTH)[:, None]
             right = tl.load(matrix_ptr + inner * (1 if TRANSPOSED else OUTER), exists & (inner < INNER), other=0.0)
         elif TRANSPOSED:
-            right = tl.trans(tl.reshape(matrices.load([span[0] * PARTS, start, step * DEPTH]), (COLUMNS, DEPTH)))
+            right = tl.trans(tl.reshape(matrices.load([span[0], start, step * DEPTH]), (COLUMNS, DEPTH)))
         else:
             right = tl.reshape(matrices.load([span[0], step * DEPTH, start]), (DEPTH, COLUMNS))
         total = add_product(total, left, right, PRECISION)

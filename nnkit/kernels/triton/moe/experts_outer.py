@@ -1,13 +1,11 @@
 """The gradients of the experts' matrices: leftᵀ·right over each expert's rows. One program sums a whole tile."""
 
 from torch import Tensor
-from torch.nn import functional as F
 
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import narrow, store
 from nnkit.kernels.triton.launch import cdiv
-from nnkit.kernels.triton.moe.experts_linear import takes_library
 from nnkit.kernels.triton.moe.experts_operands import (
     add_product,
     load_rows,
@@ -16,7 +14,7 @@ from nnkit.kernels.triton.moe.experts_operands import (
     own_turns,
     pieces_of,
     rows_operand,
-    source_rows,
+    span_rows,
     tile_at,
 )
 from nnkit.kernels.triton.moe.experts_sort import Plan
@@ -29,8 +27,6 @@ def _experts_outer(
     left: tl.tensor,
     right: tl.tensor,
     out: tl.tensor,
-    left_owners_ptr: tl.tensor,
-    right_owners_ptr: tl.tensor,
     experts_ptr: tl.tensor,
     experts: int,
     HEIGHT: tl.constexpr,
@@ -57,16 +53,15 @@ def _experts_outer(
         tl.assume(steps > 0)
         for step in range(loop_bound(steps)):
             done = step * DEPTH
-            left_rows = source_rows(left_owners_ptr, span, done, DEPTH)
-            right_rows = source_rows(right_owners_ptr, span, done, DEPTH)
+            rows = span_rows(span, done, DEPTH)
             if isinstance(left, tl.tensor):
                 # Before Hopper, a load that is transposed afterwards is not pipelined.
                 line = top + tl.arange(0, ROWS)[:, None]
-                live = tl.reshape(left_rows[1], (1, DEPTH)) & (line < HEIGHT)
-                left_tile = tl.load(left + tl.reshape(left_rows[0], (1, DEPTH)) * HEIGHT + line, live, other=0.0)
+                live = tl.reshape(rows[1], (1, DEPTH)) & (line < HEIGHT)
+                left_tile = tl.load(left + tl.reshape(rows[0], (1, DEPTH)) * HEIGHT + line, live, other=0.0)
             else:
-                left_tile = tl.trans(load_rows(left, span, done, left_rows, top, HEIGHT, ROWS, HEIGHT))
-            right_tile = load_rows(right, span, done, right_rows, start, WIDTH, COLUMNS, WIDTH)
+                left_tile = tl.trans(load_rows(left, span, done, rows, top, HEIGHT, ROWS, HEIGHT))
+            right_tile = load_rows(right, span, done, rows, start, WIDTH, COLUMNS, WIDTH)
             total = add_product(total, left_tile, right_tile, PRECISION)
         pieces = pieces_of(total, PIECES)
         for i in tl.static_range(PIECES):
@@ -78,41 +73,20 @@ def _experts_outer(
                 out.store([span[0], top, start + i * PIECE], tl.reshape(narrow(pieces[i], out.dtype), (1, ROWS, PIECE)))
 
 
-@triton.jit
-def _clear_empty_experts(out_ptr: tl.tensor, experts_ptr: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    expert, _, count = load_span(experts_ptr, tl.program_id(0))
-    if count == 0:
-        start = tl.program_id(1) * BLOCK
-        while start < SIZE:
-            at = start + tl.arange(0, BLOCK)
-            store(out_ptr + expert.to(tl.int64) * SIZE + at, tl.zeros((BLOCK,), tl.float32), at < SIZE)
-            start += tl.num_programs(1) * BLOCK
-
-
-def outer_product(
-    left: Tensor, right: Tensor, by_token: tuple[bool, bool], plan: Plan, out: Tensor, tile: ProductTile
-) -> None:
-    """out [E, M, N] from left [·, M] and right [·, N]. Each is by sorted row, or `by_token` and gathered here."""
+def outer_product(left: Tensor, right: Tensor, plan: Plan, out: Tensor, tile: ProductTile) -> None:
+    """out [E, M, N] from the sorted rows left [R, M] and right [R, N]."""
     experts, height, width = out.shape
-    if takes_library(tile, out) and left.dtype == out.dtype and not any(by_token):
-        # grouped_mm has no `out`, so its result takes the place of out's memory, which is freed first.
-        out.set_()  # type: ignore[call-overload]
-        out.set_(F.grouped_mm(left.T, right, offs=plan.ends))  # type: ignore[call-overload]
-        # Nor does it promise to write the product of an empty group.
-        _clear_empty_experts[(experts, 32)](out, plan.experts, height * width, 4096, enable_fp_fusion=True)
-        return
     if out.itemsize > left.itemsize:
         # Float32 gradients under autocast: a piece must fit in the same shared memory.
         tile = tile._replace(pieces=2 * tile.pieces)
     piece = [1, tile.rows, tile.columns // tile.pieces]
     _experts_outer[tile.grid(experts * cdiv(height, tile.rows) * cdiv(width, tile.columns), out.device)](
-        rows_operand(left, tile.tma_loads and not by_token[0], tile.depth, tile.rows),
-        rows_operand(right, tile.tma_loads and not by_token[1], tile.depth, tile.columns),
-        TensorDescriptor.from_tensor(out, piece) if tile.tma_stores else out,
-        *(plan.owners if gathered else None for gathered in by_token),
+        rows_operand(left, tile.tma, tile.depth, tile.rows),
+        rows_operand(right, tile.tma, tile.depth, tile.columns),
+        TensorDescriptor.from_tensor(out, piece) if tile.tma else out,
         plan.experts,
         experts,
         height,
         width,
-        **tile.options(left),
+        **tile.turn_options(left),
     )

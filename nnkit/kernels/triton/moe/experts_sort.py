@@ -31,8 +31,6 @@ class Plan(NamedTuple):
     row_weights: Tensor | None = None
     # A span for each expert, the busiest first, so that no long sum starts last.
     experts: Tensor | None = None
-    # By expert: where its rows end.
-    ends: Tensor | None = None
 
 
 @triton.jit
@@ -82,7 +80,6 @@ def _list_expert(
     tiles_ptr: tl.tensor,
     tile_count_ptr: tl.tensor,
     experts_ptr: tl.tensor,
-    ends_ptr: tl.tensor,
     EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -97,7 +94,6 @@ def _list_expert(
         first_tile += tl.sum(tl.where(other < expert, tl.cdiv(load, ROWS), 0))
         busier += tl.sum(tl.where(other < expert, load >= count, load > count).to(tl.int32))
     store_span(experts_ptr, busier, (expert, first, count), None)
-    tl.store(ends_ptr + expert, first + count)
     tiles = tl.cdiv(count, ROWS)
     if expert == EXPERTS - 1:
         tl.store(tile_count_ptr, first_tile + tiles)
@@ -121,7 +117,6 @@ def _place_slots(
     owners_ptr: tl.tensor,
     row_weights_ptr: tl.tensor,
     experts_ptr: tl.tensor,
-    ends_ptr: tl.tensor,
     slots: int,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -144,7 +139,7 @@ def _place_slots(
         tl.store(owners_ptr + row, slot // TOP_K, routed)
         tl.store(row_weights_ptr + row, tl.load(weights_ptr + slot, routed).to(tl.float32), routed)
     if program < EXPERTS:
-        _list_expert(program, loads_ptr, tiles_ptr, tile_count_ptr, experts_ptr, ends_ptr, EXPERTS, ROWS, 4 * BLOCK)
+        _list_expert(program, loads_ptr, tiles_ptr, tile_count_ptr, experts_ptr, EXPERTS, ROWS, 4 * BLOCK)
 
 
 def sort_slots(indices: Tensor, weights: Tensor, experts: int, rows: int) -> Plan:
@@ -164,7 +159,6 @@ def sort_slots(indices: Tensor, weights: Tensor, experts: int, rows: int) -> Pla
         owners=integers(slots),
         row_weights=weights.new_empty(slots, dtype=torch.float32),
         experts=integers(experts, 3),
-        ends=integers(experts),
     )
     _count_slots[(chunks,)](indices, counts, slots, experts, _CHUNK, _EXPERT_BLOCK, **_OPTIONS)
     _scan_counts[(experts,)](counts, earlier, loads, chunks, 1024, **_OPTIONS)

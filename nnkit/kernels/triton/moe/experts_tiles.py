@@ -17,43 +17,32 @@ class ProductTile(NamedTuple):
     depth: int
     warps: int = 4
     stages: int = 3
-    # The epilogue takes the columns in this many pieces, which spares registers and shared memory.
-    pieces: int = 1
     # Neighbouring programs take this many row tiles at the same columns, and share the other operand in L2.
     group: int = 1
-    # Programs per multiprocessor that take turns over the tiles, each loading its next during an epilogue.
-    # With 0, every tile has its own program.
-    resident: int = 0
-    # What goes through Hopper's copy engine. Gathered rows cannot.
-    tma_loads: bool = False
-    tma_stores: bool = False
-    # Copy the tokens into sorted rows first, and gather nothing in the product's loads.
-    spread: bool = False
-    # Use torch's grouped_mm where it takes the operands.
-    library: bool = False
-    # For the activation's backward: rows per step of a pipelined epilogue. With 0 it works from registers, in pieces.
-    strip: int = 0
-    # A cap per thread, so that two programs fit on a multiprocessor.
-    registers: int | None = None
+    # Operands and results that lie in sorted rows go through Hopper's copy engine.
+    tma: bool = False
+    # For the products with a plain epilogue: one program per multiprocessor takes turns over the tiles, and loads
+    # its next while it stores. It stores the columns in `pieces`, so that both fit in shared memory.
+    persistent: bool = False
+    pieces: int = 1
 
     def options(self, operand: Tensor) -> dict[str, Any]:
         tf32 = operand.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        options = {
+        return {
             "ROWS": self.rows,
             "COLUMNS": self.columns,
             "DEPTH": self.depth,
-            "PIECES": self.pieces,
-            "GROUP": self.group,
-            "PERSISTENT": self.resident > 0,
             "PRECISION": "tf32" if tf32 and hardware(operand.device).has_tf32 else "ieee",
             "num_warps": self.warps,
             "num_stages": self.stages,
             "enable_fp_fusion": True,
         }
-        return options | {"maxnreg": self.registers} if self.registers else options
+
+    def turn_options(self, operand: Tensor) -> dict[str, Any]:
+        return self.options(operand) | {"GROUP": self.group, "PERSISTENT": self.persistent, "PIECES": self.pieces}
 
     def grid(self, tiles: int, device: torch.device) -> tuple[int]:
-        return (min(tiles, self.resident * hardware(device).multiprocessors) if self.resident else tiles,)
+        return (min(tiles, hardware(device).multiprocessors) if self.persistent else tiles,)
 
 
 class Tiles(NamedTuple):
@@ -68,32 +57,25 @@ class Tiles(NamedTuple):
     grad_down: ProductTile
 
 
-_LARGE = ProductTile(128, 256, 64, 8, 4, pieces=2, group=8, resident=1, tma_loads=True, tma_stores=True)
-HOPPER = Tiles(
-    up=_LARGE._replace(pieces=1),
-    down=_LARGE,
-    # Its epilogue moves five values for each that it sums, so a second program multiplies meanwhile.
-    grad_hidden=ProductTile(128, 128, 64, 4, 3, group=8, tma_loads=True, spread=True, strip=16),
-    grad_x=_LARGE,
-    grad_gate_up=_LARGE._replace(spread=True),
-    grad_down=_LARGE._replace(spread=True),
-)
+_LARGE = ProductTile(128, 256, 64, 8, 4, group=8)
+# On an H100 this beats torch's grouped_mm in each of the four products that it could do, by 2 to 35%.
+_PLAIN = _LARGE._replace(tma=True, persistent=True, pieces=2)
+HOPPER = Tiles(_LARGE, _PLAIN, _LARGE._replace(tma=True), _PLAIN, _PLAIN, _PLAIN)
 # These fit in 64 KiB. The second is for float32, and for rows that 16-byte loads cannot read.
-_MEDIUM = ProductTile(128, 128, 32, 8, pieces=2, group=8, spread=True, strip=16)
-_SMALL = ProductTile(64, 64, 16, group=8, spread=True, strip=16)
+_MEDIUM = ProductTile(128, 128, 32, 8, group=8, pieces=2)
+_SMALL = ProductTile(64, 64, 16, group=8)
 
 # Up to this many tokens, the time goes into reading weights: narrow tiles make enough programs, and deep ones
 # keep enough bytes in flight. Each program looks through every slot, which bounds top_k.
 FEW_TOKENS = 64
 FEW_TOP_K = 16
-FEW_UP = ProductTile(16, 64, 128, stages=4)
-FEW_DOWN = ProductTile(16, 64, 128, stages=4)
+_FEW = ProductTile(16, 64, 128, stages=4)
 
 
 def _fitted(tile: ProductTile, columns: int, depth: int | None) -> ProductTile:
     """`tile`, no wider than a product needs. One of a single step has no loop to merge with the turns."""
-    resident = 0 if depth and depth <= tile.depth else tile.resident
-    return tile._replace(columns=min(tile.columns, max(power_of_two(columns), 64)), resident=resident)
+    persistent = tile.persistent and (depth is None or depth > tile.depth)
+    return tile._replace(columns=min(tile.columns, max(power_of_two(columns), 64)), persistent=persistent)
 
 
 @functools.cache
@@ -102,16 +84,12 @@ def many_token_tiles(width: int, size: int, dtype: torch.dtype, device: torch.de
         tiles = Tiles(*[_SMALL] * 6)
     else:
         tiles = HOPPER if hardware(device).roomy else Tiles(*[_MEDIUM] * 6)
-    if tiles is not HOPPER:
-        tiles = tiles._replace(up=tiles.up._replace(spread=False))
     columns, depths = (2 * size, width, size, width, width, size), (width, size, width, 2 * size, None, None)
     return Tiles(*map(_fitted, tiles, columns, depths))
 
 
 @functools.cache
-def few_token_tiles(width: int, size: int, itemsize: int, device: torch.device) -> tuple[ProductTile, ProductTile]:
-    """Tiles of the two forward products, for weights of `itemsize` bytes."""
-    if width % 8 or size % 8:
-        return FEW_UP._replace(depth=32), FEW_DOWN._replace(depth=32)
-    shrink = itemsize // 2 * (1 if hardware(device).roomy else 2)
-    return FEW_UP._replace(depth=FEW_UP.depth // shrink), FEW_DOWN._replace(depth=FEW_DOWN.depth // shrink)
+def few_token_tile(width: int, size: int, itemsize: int, device: torch.device) -> ProductTile:
+    """The tile of both forward products, for weights of `itemsize` bytes."""
+    shrink = 4 if width % 8 or size % 8 else itemsize // 2 * (1 if hardware(device).roomy else 2)
+    return _FEW._replace(depth=_FEW.depth // shrink)

@@ -1,7 +1,5 @@
 """The experts' first product: [gate, up] = gate_up_proj[e]·x, and hidden = weight·SwiGLU(gate, up), by sorted row."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,21 +8,13 @@ import triton.language as tl
 from nnkit.kernels.triton.device import INTERPRETED, load, narrow_for_reuse
 from nnkit.kernels.triton.launch import cdiv, power_of_two
 from nnkit.kernels.triton.moe.experts_operands import (
-    element_type,
     halves,
-    loop_bound,
-    matrices_operand,
     multiply,
     own_span,
-    own_turns,
-    pieces_of,
-    rows_operand,
-    source_rows,
     span_rows,
     store_rows,
     store_span,
 )
-from nnkit.kernels.triton.moe.experts_rows import spread_tokens
 from nnkit.kernels.triton.moe.experts_sort import Plan, load_experts
 from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS, ProductTile
 from triton.language import target_info
@@ -54,38 +44,32 @@ def _activate(
     total: tl.tensor,
     weight: tl.tensor,
     limit: tl.tensor,
-    targets: tl.tuple,
+    hidden_ptr: tl.tensor,
+    pre_ptr: tl.tensor,
     span: tl.tuple,
     start: tl.tensor,
     SIZE: tl.constexpr,
-    PIECES: tl.constexpr,
 ) -> None:
-    """Store the hidden values of a tile [gate, up], and the tile itself if it has targets."""
-    DTYPE: tl.constexpr = element_type(targets[0].dtype)
-    gates, ups = halves(total)
-    gates, ups = pieces_of(gates, PIECES), pieces_of(ups, PIECES)
-    for i in tl.static_range(PIECES):
-        column = start + i * gates[i].shape[1]
-        # Backward sees them rounded, and must find the same ones clamped.
-        gate, up = narrow_for_reuse(gates[i], DTYPE), narrow_for_reuse(ups[i], DTYPE)
-        if len(targets) > 1:
-            store_rows(targets[1], span, column, gate, SIZE, 2 * SIZE)
-            store_rows(targets[2], span, column, up, SIZE, 2 * SIZE)
-        gate, up = clamped(gate.to(tl.float32), up.to(tl.float32), limit)
-        store_rows(targets[0], span, column, gate * quick_sigmoid(gate) * up * weight, SIZE, SIZE)
+    """Store the hidden values of a tile [gate, up], and the tile itself if it is to be saved."""
+    gate, up = halves(total)
+    # Backward sees them rounded, and must find the same ones clamped.
+    gate, up = narrow_for_reuse(gate, hidden_ptr.dtype.element_ty), narrow_for_reuse(up, hidden_ptr.dtype.element_ty)
+    if pre_ptr is not None:
+        store_rows(pre_ptr, span, start, gate, SIZE, 2 * SIZE)
+        store_rows(pre_ptr + SIZE, span, start, up, SIZE, 2 * SIZE)
+    gate, up = clamped(gate.to(tl.float32), up.to(tl.float32), limit)
+    store_rows(hidden_ptr, span, start, gate * quick_sigmoid(gate) * up * weight, SIZE, SIZE)
 
 
 @triton.jit(do_not_specialize=["tiles"])
 def _experts_up(
-    x: tl.tensor,
-    matrices: tl.tensor,
-    hidden: tl.tensor,
-    gate: tl.tensor,
-    up: tl.tensor,
+    x_ptr: tl.tensor,
+    matrices_ptr: tl.tensor,
+    hidden_ptr: tl.tensor,
+    pre_ptr: tl.tensor,
     owners_ptr: tl.tensor,
     row_weights_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
-    tile_count_ptr: tl.tensor,
     tiles: int,
     limit: float | None,
     WIDTH: tl.constexpr,
@@ -93,33 +77,26 @@ def _experts_up(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    PIECES: tl.constexpr,
     GROUP: tl.constexpr,
-    PERSISTENT: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (2 * SIZE + COLUMNS - 1) // COLUMNS
-    if PERSISTENT:
-        tiles = tl.load(tile_count_ptr)
-    elif own_span(tiles_ptr, 0, tiles, BLOCKS, GROUP)[0][2] == 0:
-        return
-    for turn in tl.range(loop_bound(own_turns(tiles * BLOCKS)) if PERSISTENT else 1, flatten=PERSISTENT):
-        span, block = own_span(tiles_ptr, turn, tiles, BLOCKS, GROUP)
+    span, block = own_span(tiles_ptr, 0, tiles, BLOCKS, GROUP)
+    if span[2] > 0:
         start = block * (COLUMNS // 2)
-        rows = source_rows(owners_ptr, span, 0, ROWS)
-        total = multiply(x, matrices, span, rows, start, WIDTH, SIZE, True, 2, COLUMNS, DEPTH, PRECISION)
         row, live = span_rows(span, 0, ROWS)
+        tokens = (tl.load(owners_ptr + row, live, other=0).to(tl.int64), live)
+        total = multiply(x_ptr, matrices_ptr, span, tokens, start, WIDTH, SIZE, True, 2, COLUMNS, DEPTH, PRECISION)
         weight = load(row_weights_ptr + row, live)
-        _activate(total, weight, limit, (hidden,) if gate is None else (hidden, gate, up), span, start, SIZE, PIECES)
+        _activate(total, weight, limit, hidden_ptr, pre_ptr, span, start, SIZE)
 
 
 @triton.jit(do_not_specialize=["slots"])
 def _experts_up_unsorted(
     x_ptr: tl.tensor,
-    matrices: tl.tensor,
-    hidden: tl.tensor,
-    gate: tl.tensor,
-    up: tl.tensor,
+    matrices_ptr: tl.tensor,
+    hidden_ptr: tl.tensor,
+    pre_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     places_ptr: tl.tensor,
@@ -134,7 +111,6 @@ def _experts_up_unsorted(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    PIECES: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Each slot has programs, which count their way to its row. Those of a tile's first row do the tile."""
@@ -157,15 +133,8 @@ def _experts_up_unsorted(
         start, live = block * (COLUMNS // 2), within < count
         weight = load(weights_ptr + member, live)
         rows = (member // TOP_K, live)
-        total = multiply(x_ptr, matrices, span, rows, start, WIDTH, SIZE, True, 2, COLUMNS, DEPTH, PRECISION)
-        _activate(total, weight, limit, (hidden,) if gate is None else (hidden, gate, up), span, start, SIZE, PIECES)
-
-
-def _targets(hidden: Tensor, pre: Tensor | None, tile: ProductTile) -> list[Any]:
-    parts = (None, None) if pre is None else pre.chunk(2, 1)
-    return [
-        rows_operand(each, tile.tma_stores, tile.rows, tile.columns // 2 // tile.pieces) for each in (hidden, *parts)
-    ]
+        total = multiply(x_ptr, matrices_ptr, span, rows, start, WIDTH, SIZE, True, 2, COLUMNS, DEPTH, PRECISION)
+        _activate(total, weight, limit, hidden_ptr, pre_ptr, span, start, SIZE)
 
 
 def up_product(
@@ -174,19 +143,9 @@ def up_product(
     """The hidden rows [R, n]. `pre` [R, 2n], if given, gets the gate and up values."""
     size, width, tiles = gate_up_proj.shape[1] // 2, x.shape[-1], len(plan.tiles)
     hidden = x.new_empty(plan.places.numel(), size)
-    source = rows_operand(spread_tokens(x, plan.places), tile.tma_loads, tile.rows, tile.depth) if tile.spread else x
-    _experts_up[tile.grid(tiles * cdiv(2 * size, tile.columns), x.device)](
-        source,
-        matrices_operand(gate_up_proj, tile, transposed=True, parts=2),
-        *_targets(hidden, pre, tile),
-        None if tile.spread else plan.owners,
-        plan.row_weights,
-        plan.tiles,
-        plan.tile_count,
-        tiles,
-        limit,
-        width,
-        size,
+    _experts_up[(tiles * cdiv(2 * size, tile.columns),)](
+        *(x, gate_up_proj, hidden, pre, plan.owners, plan.row_weights, plan.tiles, tiles, limit, width, size),
+        GROUP=tile.group,
         **tile.options(x),
     )
     return hidden
@@ -206,23 +165,9 @@ def up_product_unsorted(
     slots, top_k = indices.numel(), indices.shape[-1]
     hidden = x.new_empty(slots, size)
     plan = Plan(x.new_empty(slots // top_k, top_k, dtype=torch.int32), x.new_empty(slots, 3, dtype=torch.int32))
-    options = tile.options(x)
-    del options["GROUP"], options["PERSISTENT"]
     _experts_up_unsorted[(slots * cdiv(2 * size, tile.columns),)](
-        x,
-        matrices_operand(gate_up_proj, tile, transposed=True, parts=2),
-        *_targets(hidden, pre, tile),
-        indices,
-        weights,
-        plan.places,
-        plan.tiles,
-        slots,
-        limit,
-        width,
-        size,
-        experts,
-        top_k,
-        power_of_two(FEW_TOKENS * top_k),
-        **options,
+        *(x, gate_up_proj, hidden, pre, indices, weights, plan.places, plan.tiles, slots, limit),
+        *(width, size, experts, top_k, power_of_two(FEW_TOKENS * top_k)),
+        **tile.options(x),
     )
     return hidden, plan
