@@ -71,8 +71,10 @@ def preset_step(workload: Workload, device: torch.device, host: bool, prefetch: 
     model = trainer.model
     if "rows" in workload.sizes:
         _enlarge_first_table(model, workload.sizes["rows"], host, device)
-    if not prefetch:
-        for layer in model.stack.layers:
+    for layer in model.stack.layers:
+        # Workloads share the large layer, so each sets this afresh.
+        vars(layer).pop("prefetch", None)
+        if not prefetch:
             layer.prefetch = lambda rows: None
 
     if workload.mode == FORWARD:

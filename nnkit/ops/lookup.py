@@ -45,7 +45,10 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, None, None]:
-        ids, values = ctx.saved_tensors[0].reshape(-1), grad.reshape(-1, ctx.shape[1]).to(ctx.device)
+        ids, values = ctx.saved_tensors[0].reshape(-1), grad.reshape(-1, ctx.shape[1])
+        if values.device != ctx.device:
+            # Into pinned memory, which takes a copy many times as fast.
+            values = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True).copy_(values)
         if ctx.sparse:
             total = eager.list_rows(values, ids, ctx.shape[0])
         elif ctx.backend == "eager" or ctx.device != ids.device:
