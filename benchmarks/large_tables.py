@@ -17,8 +17,8 @@ from benchmarks.workload import FORWARD, Step, Workload
 # DeepSeek-V4.1's.
 VOCABULARY, DISTINCT_TOKENS, MAX_NGRAM = 129280, 99092, 4
 LIVE_SHARE = 20
-# A row coasts for some 200 steps, so a step costs more until then.
-WARM_UP_STEPS = 40
+# A row coasts for some 200 steps, so a sparse step's cost rises until then.
+WARM_UP_STEPS = 200
 
 
 def lookup_step(workload: Workload, device: torch.device, fp8: bool) -> Step:
@@ -89,7 +89,7 @@ def preset_step(workload: Workload, device: torch.device, host: bool, prefetch: 
         with nnkit.use_backend("auto" if host else nnkit.get_backend()):
             trainer.step()
 
-    for _ in range(workload.details["warm_up_steps"]):
+    for _ in range(workload.details["warm_up_steps"] if host else 1):
         train()
     return Step(train)
 

@@ -16,6 +16,7 @@ Call = Callable[[], object]
 
 _FLUSH_BYTES = 256 * 2**20
 _TIMING_US = 150_000
+_TURNS = 60
 
 
 class Activity(NamedTuple):
@@ -96,6 +97,13 @@ def _elapsed_time(call: Call, flush: Call, repeats: int, blocks: int) -> dict[st
     return {"elapsed_us": median, "elapsed_quartiles_us": [low, high]}
 
 
+def _in_turns(call: Call, rival: Call, flush: Call) -> dict[str, Any]:
+    _repeats(rival, flush)
+    ours, theirs = zip(*([_elapsed(each, flush, 1)[0] for each in (call, rival)] for _ in range(_TURNS)), strict=True)
+    low, median, high = statistics.quantiles(ours, n=4)
+    return {"elapsed_us": median, "elapsed_quartiles_us": [low, high], "rival_elapsed_us": statistics.median(theirs)}
+
+
 def _memory(step: Step) -> dict[str, int]:
     """Bytes above the inputs and upstream gradients: the most during a step, and those held after forward."""
     # A collection would credit the step with what earlier ones left behind.
@@ -141,10 +149,9 @@ def measure(workload: Workload, step: Step, device: torch.device) -> dict[str, A
     if workload.mode == GRAPH:
         return _replay_time(step, flush)
     repeats = _repeats(step, flush)
-    if workload.repeats:
-        repeats = workload.repeats
-        _elapsed(step, flush, repeats // 3)
     elapsed = _elapsed_time(step, flush, repeats, workload.blocks)
+    if workload.rival:
+        elapsed = _in_turns(step, workload.rival(workload, device), flush)
     return elapsed | _kernel_time(step, flush, min(15, repeats // 3), workload.blocks) | _memory(step)
 
 

@@ -131,12 +131,11 @@ def _host_tables(tokens: int | None) -> Iterator[Workload]:
     """At full size, the `gpu` preset with a table of 32 GiB."""
     details = {"preset": "tiny" if tokens else "gpu", "warm_up_steps": 1 if tokens else large_tables.WARM_UP_STEPS}
     sizes, step = {"rows": 2**10 if tokens else 2**27}, large_tables.preset_step
-    on_device = Workload("preset_device", FORWARD, tokens or 8192, sizes, footprint=2**36, repeats=40, details=details)
-    yield replace(on_device, build=partial(step, host=False))
-    on_host = replace(on_device, name="preset_host", build=partial(step, host=True), baseline=on_device.key)
+    on_host = Workload("preset_host", FORWARD, tokens or 8192, sizes, footprint=2**36, details=details)
+    on_host = replace(on_host, build=partial(step, host=True), rival=partial(step, host=False))
     yield on_host
     yield replace(on_host, name="preset_host_no_prefetch", build=partial(step, host=True, prefetch=False))
     # With its momentum and dense gradient, the large table would not fit on the device.
-    training = replace(on_device, mode=STEP, sizes={}, repeats=None, build=partial(step, host=False))
+    training = replace(on_host, name="preset_device", mode=STEP, sizes={}, build=on_host.rival, rival=None)
     yield training
-    yield replace(on_host, mode=STEP, repeats=None, baseline=training.key)
+    yield replace(on_host, mode=STEP, baseline=training.key, rival=None)

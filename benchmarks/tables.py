@@ -95,16 +95,16 @@ def memory(runs: list[Run]) -> str:
 
 
 def experts(runs: list[Run]) -> str:
-    body = []
+    body, names = [], ("nnkit", "grouped_mm", "eager")
     for row in rows(runs, "ops"):
-        flops, names = row.workload["details"].get("flops"), ("nnkit", "grouped_mm")
+        flops = row.workload["details"].get("flops")
         if flops and row.workload["mode"] == TRAINING:
             rates = [
                 figure(flops / spent, 1e6) if (spent := row.result(name).get("elapsed_us")) else "" for name in names
             ]
             kept = [_cell(row, name, "held_bytes", 2**20) for name in names]
             body.append([row.label[1], *rates, *kept, _run_number(row, runs)])
-    header = ["shape", "nnkit, TFLOP/s", "grouped_mm, TFLOP/s", "nnkit holds, MiB", "grouped_mm holds, MiB", "run"]
+    header = ["shape", *(f"{name}, {unit}" for unit in ("TFLOP/s", "MiB held") for name in names), "run"]
     return _markdown(header, body)
 
 
@@ -112,6 +112,8 @@ def model(runs: list[Run], suite: str = "model") -> str:
     body = []
     for row in rows(runs, suite):
         result, plain = row.result("nnkit"), row.baseline.get("nnkit", {})
+        if "rival_elapsed_us" in result:
+            plain = {"elapsed_us": result["rival_elapsed_us"]}
         cells = []
         for metric in ("elapsed_us", "kernel_us"):
             both = metric in result and metric in plain
@@ -145,6 +147,8 @@ def summary(run: Run) -> str:
         for contender, result in row.workload["results"].items():
             spent = "/".join(figure(result.get(metric)) or "-" for metric in ("kernel_us", "elapsed_us"))
             cells.append(f"{contender} {spent}")
+            if "rival_elapsed_us" in result:
+                cells.append(f"rival -/{figure(result['rival_elapsed_us'])}")
             if "error" in result:
                 errors.setdefault(f"{contender}: {result['error']}", []).append(label)
             elif run["suite"] != "ops" and "peak_bytes" in result:

@@ -50,8 +50,8 @@ class Workload:
     build: Callable[["Workload", torch.device], Step] | None = None
     # `build` runs on the eager backend too.
     builds_eager: bool = False
-    # How many calls are timed, where the time allowed would give too few.
-    repeats: int | None = None
+    # Makes a step whose elapsed time is taken in turns with this one's, because the two differ by less than the drift.
+    rival: Callable[["Workload", torch.device], Step] | None = None
     # The key of the workload whose times this one is compared with.
     baseline: str | None = None
     details: dict[str, Any] = field(default_factory=dict)

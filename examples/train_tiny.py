@@ -206,9 +206,14 @@ def start(flags: argparse.Namespace) -> tuple[Trainer, RunFolder]:
     corpus = Corpus(load_text(flags.data, flags.encoding), settings.seq_len, flags.device)
     try:
         trainer = Trainer(settings, corpus, flags.device, flags.recompute)
-    except (ValueError, MemoryError) as error:
-        # The other sizes are the preset's.
-        raise UserError(f"--engram-table-size {settings.engram_table_size}: {error}") from None
+    except (ValueError, MemoryError, RuntimeError) as error:
+        # torch reports a CPU's lack of memory as a plain RuntimeError.
+        if not settings.engram or not any(cause in str(error) for cause in ("table_size", "allocate")):
+            raise
+        reason = str(error).splitlines()[0]
+        raise UserError(
+            f"cannot build the model with --engram-table-size {settings.engram_table_size}: {reason}"
+        ) from None
     if flags.compile:
         trainer.model.compile(fullgraph=True, dynamic=False)
     if saved is None:

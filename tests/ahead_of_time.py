@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 import nnkit
 from nnkit.kernels.triton import launch
-from nnkit.ops import sinkhorn, sinkhorn_sparse
+from nnkit.ops import experts, sinkhorn, sinkhorn_sparse
 from nnkit.ops._kernel import IMPLEMENTED
 from tests.cases import CASES
 from tests.cases.case import Maker, Shape
@@ -74,12 +74,21 @@ def trace(case, tokens, dtype, sizes):
         torch.autograd.grad(tracked, leaves(case, arguments), [torch.empty_like(output) for output in tracked])
 
 
+def trace_experts_under_autocast(tokens):
+    """bfloat16 products with float32 matrices, whose gradients need the most shared memory."""
+    x, indices = torch.empty(tokens, 2048, dtype=torch.bfloat16, device="meta"), torch.empty(tokens, 8, device="meta")
+    inputs = (x, indices.new_empty(2, 1536, 2048), indices.new_empty(2, 2048, 768), indices.long(), indices)
+    out, pre = experts._experts_forward("triton", *inputs, None, True)
+    experts._experts_backward("triton", out, *inputs, pre, None, [True] * 4)
+
+
 def trace_large_tables(count):
     """What no case reaches: an FP8 lookup, and the passes of a sparse step, whose sizes need real values."""
     ids, rows, table = torch.empty(count, dtype=torch.int64), torch.empty(count, 256), torch.empty(999, 256)
     ids, rows, table, scale = (each.to("meta") for each in (ids, rows, table, torch.empty(256)))
     nnkit.Engram(8, 999, row_width=256, fp8=True, device="meta").embed(ids)
     row_scale = sinkhorn_sparse._refresh_rows("triton", rows, ids, table, table.new_empty(999), 0.9, True)[0]
+    sinkhorn_sparse._settle_rows("triton", table, ids, table.new_empty(999))
     sinkhorn.step("triton", table, row_scale, scale, 1e-20, ids)
     rule = (scale, 1e-20, 1.0, table.bfloat16(), table.new_empty(()), 0.0, ids.new_empty(()))
     sinkhorn.descend("triton", table, row_scale, *rule, ids, ids)
@@ -118,6 +127,7 @@ def main(name):
             variants = {"tuned": (shape.dtype, sizes), "float32": (torch.float32, sizes | {"limit": 10.0})}
         for variant, (dtype, sizes) in variants.items():
             record(case.name, variant, functools.partial(trace, case, dtype=dtype, sizes=sizes), warm_ups)
+    record("moe_experts", "autocast", trace_experts_under_autocast, (48, 96))
     record("large tables", "tuned", trace_large_tables, (48,))
     print(json.dumps(report, indent=1))
 

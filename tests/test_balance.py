@@ -16,6 +16,8 @@ import nnkit
 from nnkit import ExpertLoad, Router, Routing, balance_experts
 from nnkit.functional.routing import expert_scores
 
+pytestmark = pytest.mark.filterwarnings("error:a compiled Router")
+
 
 class Layer(nn.Module):
     """A router, and a parameter after it that keeps a backward going when the router is frozen."""
@@ -67,6 +69,50 @@ def test_each_training_pass_counts_once(backend, device, wrapper, frozen):
     for loss in [run(x).sum() for x in batches[1:]]:
         loss.backward()
     assert layer.gate.expert_counts.tolist() == chosen(layer.gate, *batches)
+
+
+def test_offloading_counts_or_says_that_it_cannot(device):
+    torch.compiler.reset()
+    layer, x = copy.deepcopy(Layer(device)), torch.randn(8, 8, device=device)
+    compiled(layer, device)(x).sum().backward()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        layer(x).sum().backward()
+        assert layer.gate.expert_counts.sum() == 32
+        loss = compiled(layer, device)(x).sum()
+    with pytest.warns(RuntimeWarning, match="balance_experts will not see this pass"):
+        loss.backward()
+
+
+def test_indices_may_be_renumbered_in_place(backend, device):
+    router, x = Router(8, 4, 2, device=device), torch.randn(8, 8, device=device)
+    expected = torch.autograd.grad(router.eval()(x).weights.square().sum(), router.weight)
+    _, weights, indices = router.train()(x)
+    indices -= 2
+    torch.testing.assert_close(torch.autograd.grad(weights.square().sum(), router.weight), expected)
+    assert router.expert_counts.tolist() == chosen(router, x)
+    router.load_state_dict(router.state_dict())
+    assert not router.expert_counts.any()
+
+
+def test_a_refused_pass_is_no_load():
+    moe = nnkit.MoE(16, 8, 4, 2).requires_grad_(False)
+    with pytest.raises(TypeError, match="x: expected gate_up_proj's dtype"):
+        moe(torch.randn(5, 16).bfloat16())
+    assert not moe.gate.expert_counts.any()
+
+
+def test_an_exported_16_bit_router_keeps_its_gradient():
+    router, x = Router(8, 4, 2, dtype=torch.bfloat16), torch.randn(8, 8, dtype=torch.bfloat16)
+    exported = torch.export.export(router, (x,)).module()
+    grads = [torch.autograd.grad(each(x)[1].square().sum(), each.weight) for each in (exported, router)]
+    torch.testing.assert_close(*grads)
+
+
+def test_torch_func_takes_the_definition(device):
+    router, x = Router(8, 4, 2, device=device), torch.randn(3, 5, 8, device=device)
+    torch.testing.assert_close(torch.func.vmap(lambda x: router(x).weights)(x), router(x).weights)
+    with nnkit.use_backend("triton"), pytest.raises(ValueError, match=r"do not run under torch\.func"):
+        torch.func.vmap(router)(x)
 
 
 def test_a_router_used_twice_in_a_compiled_graph_counts_twice(backend, device):

@@ -69,7 +69,7 @@ def test_fp8_lookups_decode_every_code_and_scale(storage, backend, device, poiso
     table = new_layer(device, num_rows=256, row_width=288, fp8=True, storage=storage).embed
     codes = (torch.arange(288) % 256).byte().expand(256, -1).contiguous().view(torch.float8_e4m3fn)
     scales = ((torch.arange(256)[:, None] + 29 * torch.arange(9)) % 256).byte()
-    table.load_state_dict({"weight": codes, "scale": scales})
+    table.load_state_dict({"weight": codes, "scale": scales.view(torch.float8_e8m0fnu)})
     ids = torch.randperm(256)
     expected = codes.double() * scales.view(torch.float8_e8m0fnu).double().repeat_interleave(32, 1)
     found = table(ids.to(device))
@@ -93,6 +93,23 @@ def test_an_fp8_table_starts_normal_and_survives_casts_and_copies(storage, devic
         assert_same_bits(twin.embed(everything), values)
         twin(*inputs(device, dtype=twin.wkv.weight.dtype)).sum().backward()
         assert twin.wkv.weight.grad.any() and nnkit.split_parameters(twin)[0] == []
+
+
+def test_tables_of_the_other_kind_do_not_load():
+    plain, quantised = new_layer("cpu").embed, new_layer("cpu", fp8=True).embed
+    floats = quantised.state_dict() | {"scale": quantised.scale.float()}
+    for table, state in ((plain, quantised.state_dict()), (quantised, plain.state_dict()), (quantised, floats)):
+        before = table(torch.arange(ROWS))
+        with pytest.raises(RuntimeError, match=r"(weight|scale): expected"):
+            table.load_state_dict(state, strict=False)
+        assert_same_bits(table(torch.arange(ROWS)), before)
+
+
+def test_any_embedding_can_stand_in_for_the_table():
+    layer, arguments = new_layer("cpu"), inputs("cpu")
+    expected, layer.embed = layer(*arguments), torch.nn.Embedding.from_pretrained(layer.embed.weight)
+    layer.prefetch(arguments[1])
+    assert_same_bits(layer(*arguments), expected)
 
 
 def test_fp8_needs_whole_groups():
@@ -183,6 +200,7 @@ def test_a_host_table_is_freed_with_its_last_tensor(device):
     layer = new_layer(device, storage="host")
     layer.prefetch(inputs(device)[1])
     row, address = layer.embed.weight.detach()[3], layer.embed.weight.data_ptr()
+    assert copy.copy(layer.embed).weight.data_ptr() == address
     del layer
     gc.collect()
     assert address in _host_memory._pages_at and row.isfinite().all()
@@ -255,6 +273,35 @@ def test_a_prefetch_is_used_only_for_its_own_rows_and_table(mode, fetches, backe
         layer.prefetch(first)
         layer.load_state_dict(new_layer(device).state_dict())
         check(first, 1)
+
+
+@pytest.mark.gpu
+def test_changes_that_leave_no_version_behind(device):
+    layer, (x, rows) = new_layer(device, storage="host"), inputs(device)
+    layer(x, rows).sum().backward()
+    layer.prefetch(rows)
+    torch.optim.AdamW([layer.embed.weight], lr=1.0, fused=True).step()
+    assert_same_bits(layer.embed(rows), F.embedding(rows, layer.embed.weight.to(device)))
+    for _ in range(2):
+        rows.data.random_(ROWS)
+        layer.prefetch(rows)
+    assert_same_bits(layer.embed(rows), F.embedding(rows, layer.embed.weight.to(device)))
+
+
+@pytest.mark.gpu
+def test_a_forked_child_can_drop_a_pinned_table():
+    code = """
+import os, torch, nnkit
+layer = nnkit.Engram(8, 2**18, heads=1, storage="host", device="cuda")
+with torch.no_grad():
+    layer.embed(torch.zeros(1, dtype=torch.int64, device="cuda"))
+if os.fork() == 0:
+    own = bytearray(2**26 - 4096)
+    layer.embed.weight = None
+    os._exit(own.count(1))
+print(os.wait()[1])
+"""
+    assert run_python(code).stdout.strip() == "0"
 
 
 @pytest.mark.gpu

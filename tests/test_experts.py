@@ -99,6 +99,18 @@ def test_loads(load, device):
     assert not grad_weights[(indices < 0) | (indices >= EXPERTS)].any()
 
 
+def test_persistent_products_with_nothing_routed(device):
+    result = run(CASE, CASE.op, inputs(LOADS["nothing routed"], device, width=72, expert_size=72, experts=EXPERTS))
+    assert not any(tensor.any() for tensor in result.tensors)
+
+
+def test_a_lone_expert_may_have_any_stride(device):
+    def lone(tensor):
+        return tensor[0].unsqueeze(-1).clone().permute(2, 0, 1) if tensor.ndim == 3 else tensor.clone()
+
+    assert_matches_definition(CASE, inputs([[0]] * 65, device, experts=1), copy=lone)
+
+
 @both_paths
 def test_index_and_weight_dtypes(tokens, device):
     arguments = inputs(torch.tensor(repeated([[0, -1], [2, 0]], tokens), dtype=torch.int32), device)

@@ -9,6 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import nnkit
 from nnkit import SinkhornOptimizer
@@ -136,16 +138,51 @@ def test_resume_is_bit_exact(momentum_dtype, backend, device):
             optimizer.step()
 
     param, file = table(device, torch.bfloat16), io.BytesIO()
-    unbroken = SinkhornOptimizer([param], 0.05, steps=3, stochastic_rounding=True, momentum_dtype=momentum_dtype)
-    train(unbroken, param, range(2))
-    torch.save(unbroken.state_dict(), file)
+    chosen = {"steps": 3, "momentum": 0.3, "tau": 0.5, "stochastic_rounding": True, "momentum_dtype": momentum_dtype}
+    unbroken = SinkhornOptimizer([param], 0.05, **chosen)
+    train(unbroken, param, range(4))
+    # The unbroken run never saves. By now, masked rows are owed some decay.
+    torch.save(copy.deepcopy(unbroken).state_dict(), file)
+    assert ((unbroken.state[param]["row_decay"] - 0.25).abs() < 0.25).any()
     file.seek(0)
     twin = nn.Parameter(param.detach().clone())
     resumed = SinkhornOptimizer([twin], 1.0)
     resumed.load_state_dict(torch.load(file, weights_only=True, map_location="cpu"))
-    train(unbroken, param, range(2, 4))
-    train(resumed, twin, range(2, 4))
-    assert_same_bits([twin, resumed.state[twin]], [param, unbroken.state[param]])
+    train(unbroken, param, range(4, 6))
+    train(resumed, twin, range(4, 6))
+    assert_same_bits([twin, resumed.state_dict()["state"]], [param, unbroken.state_dict()["state"]])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_wakes_no_row(tmp_path):
+    def build():
+        embedding = nn.Embedding(2000, 8, sparse=True)
+        return embedding, SinkhornOptimizer(embedding.parameters(), 0.01, momentum=0.7, steps=3)
+
+    def train(embedding, optimizer, steps):
+        for step in steps:
+            embedding.weight.grad = random_grad(embedding.weight, step)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    unbroken, resumed = build(), build()
+    train(*unbroken, range(80))
+    dcp.save(dict(zip("mo", get_state_dict(*unbroken), strict=True)), checkpoint_id=tmp_path)
+    loaded = dict(zip("mo", get_state_dict(*resumed), strict=True))
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    set_state_dict(*resumed, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+    for run in (unbroken, resumed):
+        train(*run, range(80, 90))
+    torch.testing.assert_close(resumed[0].weight, unbroken[0].weight, rtol=0, atol=1e-6)
+
+
+def test_a_row_stops_where_the_dense_step_loses_it():
+    param = table("cpu")
+    optimizer = SinkhornOptimizer([param], 0.1, momentum=0.1, tau=0.0, steps=1)
+    for step in range(30):
+        param.grad, before = random_grad(param, step, count=0 if step else 3), param.detach().clone()
+        optimizer.step()
+        assert torch.equal(param, before) == (step > 22) or 20 < step < 25
 
 
 def test_state_of_format_version_1_continues(backend, device):
@@ -170,7 +207,7 @@ def test_state_of_format_version_1_continues(backend, device):
         optimizer.load_state_dict(halved)
 
 
-@pytest.mark.parametrize(("row", "value"), [(ROWS, 1.0), (-1, 1.0), (3, math.nan)])
+@pytest.mark.parametrize(("row", "value"), [(ROWS, 1.0), (-1, 1.0), (3, math.nan), (3, 1e18)])
 def test_a_faulty_gradient_changes_nothing_on_a_cpu(row, value):
     params = [table("cpu"), table("cpu")]
     optimizer = SinkhornOptimizer(params, 0.1)
@@ -178,7 +215,7 @@ def test_a_faulty_gradient_changes_nothing_on_a_cpu(row, value):
         param.grad = random_grad(param, 0)
     optimizer.step()
     before = copy.deepcopy([params, optimizer.state_dict()["state"]])
-    params[1].grad = sparse_rows([row], torch.full((1, 8), value))
+    params[1].grad = sparse_rows([row] * 1000, torch.full((1000, 8), value))
     with pytest.raises(ValueError, match=r"^grad: expected"):
         optimizer.step()
     assert_same_bits([params, optimizer.state_dict()["state"]], before)
@@ -205,7 +242,7 @@ def test_a_large_step_repeats_its_bits_in_little_scratch(triton_backend, device)
 
 
 @pytest.mark.parametrize("norm_type", [2.0, 1, "inf"])
-@pytest.mark.parametrize("max_norm", [0.5, math.inf])
+@pytest.mark.parametrize("max_norm", [torch.tensor(0.5), math.inf])
 def test_clipping_matches_torchs_on_the_dense_gradients(norm_type, max_norm, backend, device):
     params = [table(device) for _ in range(5)]
     repeats = sparse_rows([3, 7, 3, 3], torch.randn(4, 8, device=device))

@@ -19,6 +19,12 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
     return tensor.dtype
 
 
+def check_product_dtypes(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor) -> None:
+    for name, tensor in (("x", x), ("down_proj", down_proj)):
+        if product_dtype(tensor) != product_dtype(gate_up_proj):
+            raise TypeError(f"{name}: expected gate_up_proj's dtype {gate_up_proj.dtype}, got {tensor.dtype}")
+
+
 def check_moe_experts(
     x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, indices: Tensor, weights: Tensor, limit: float | None
 ) -> None:
@@ -28,9 +34,7 @@ def check_moe_experts(
     if doubled_size % 2:
         raise ValueError(f"gate_up_proj: expected as many gate rows as up rows, got shape {list(gate_up_proj.shape)}")
     check.tensor("down_proj", down_proj, (num_experts, width, doubled_size // 2), device=x.device)
-    for name, tensor in (("x", x), ("down_proj", down_proj)):
-        if product_dtype(tensor) != product_dtype(gate_up_proj):
-            raise TypeError(f"{name}: expected gate_up_proj's dtype {gate_up_proj.dtype}, got {tensor.dtype}")
+    check_product_dtypes(x, gate_up_proj, down_proj)
     check.tensor("indices", indices, (*x.shape[:-1], "top_k"), dtypes=check.INDICES, device=x.device)
     check.tensor("weights", weights, indices.shape, device=x.device)
     check_limit(limit)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nnkit.functional._checks import FP8
 from nnkit.functional.lookup import SCALE_GROUP
-from nnkit.modules._host_memory import host_empty, pin
+from nnkit.modules._host_memory import can_pin, host_empty, pin
 from nnkit.modules._projection import INIT_STD
 from nnkit.ops.fetch import Fetch
 from nnkit.ops.lookup import engram_lookup
@@ -83,6 +83,18 @@ class EngramTable(nn.Module):
         self._fetches.clear()
         return super()._apply(convert if self.on_host or self.fp8 else fn, recurse)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        weight, scale, errors = state_dict.get(prefix + "weight"), state_dict.get(prefix + "scale"), arguments[-1]
+        if isinstance(scale, Tensor) and scale.dtype == torch.float8_e8m0fnu:
+            scale = state_dict[prefix + "scale"] = scale.view(torch.uint8)
+        # torch would cast codes and scales by value, without a word.
+        if isinstance(weight, Tensor) and (weight.dtype == FP8) != self.fp8:
+            errors.append(f"{prefix}weight: expected a table for a layer with fp8={self.fp8}, got {weight.dtype}")
+        elif self.fp8 and isinstance(scale, Tensor) and scale.dtype != torch.uint8:
+            errors.append(f"{prefix}scale: expected E8M0 or its bytes, got {scale.dtype}")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *arguments)
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_fetches": []}
 
@@ -90,7 +102,7 @@ class EngramTable(nn.Module):
         # Tables pickled by the first release have none of these.
         super().__setstate__(state if "fp8" in state else state | {"fp8": False, "scale": None, "_fetches": []})
         for tensor in self._tensors() if self.on_host else ():
-            if tensor.is_cpu and not tensor.is_shared():
+            if tensor.is_cpu and not tensor.is_shared() and not can_pin(tensor):
                 tensor.data = host_empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
 
     def _tensors(self) -> list[Tensor]:
@@ -107,7 +119,10 @@ class EngramTable(nn.Module):
 
     @torch._disable_dynamo
     def _prefetch(self, rows: Tensor) -> None:
-        self._fetches = [*self._fetches, self._start_fetch(rows)][-_MAX_PREFETCHES:]
+        fetch = self._start_fetch(rows)
+        # An earlier copy for the same buffer may be of ids that it no longer holds.
+        others = [each for each in self._fetches if each.rows_stamp != fetch.rows_stamp]
+        self._fetches = [*others, fetch][-_MAX_PREFETCHES:]
 
     @torch._disable_dynamo
     def _fetched(self, rows: Tensor) -> Tensor:

@@ -36,6 +36,14 @@ class _Pages(mmap.mmap):
 
 
 _pages_at: weakref.WeakValueDictionary[int, _Pages] = weakref.WeakValueDictionary()
+# In a forked child, a pinned table's addresses may come to hold other memory, which freeing the table would unmap.
+_kept_after_fork: list[_Pages] = []
+if sys.platform == "linux":
+    os.register_at_fork(after_in_child=lambda: _kept_after_fork.extend(_pages_at.values()))
+
+
+def can_pin(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().data_ptr() in _pages_at
 
 
 def host_empty(shape: torch.Size | tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -91,7 +91,8 @@ class Engram(nn.Module):
         can wait. A table that is on the device needs none, and then this does nothing.
         """
         check.tensor("rows", rows, (..., self.columns), dtypes=check.INDICES, device=self.gate.weight_hidden.device)
-        self.embed.prefetch(rows)
+        if isinstance(self.embed, EngramTable):
+            self.embed.prefetch(rows)
 
     def forward(
         self,
@@ -120,7 +121,7 @@ class Engram(nn.Module):
             check_cache(cache, tokens[:-1], *self._history_layout())
 
         found = self.embed(rows).flatten(-2)
-        kv = self.wkv(found.to(self.wkv.weight.dtype) if self.embed.fp8 else found)
+        kv = self.wkv(found.to(self.wkv.weight.dtype) if getattr(self.embed, "fp8", False) else found)
         if self.conv is None:
             return self.gate(x, kv, mask=mask)
         return self.conv(x, kv, self.gate, mask, document_ids, cache)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from nnkit import ops
 from nnkit.functional import _checks as check
 from nnkit.functional.activation import check_limit
+from nnkit.functional.experts import check_product_dtypes
 from nnkit.modules._projection import INIT_STD, Projection
 from nnkit.modules.activation import SwiGLU
 from nnkit.modules.router import Router, Routing
@@ -146,6 +147,9 @@ class MoE(nn.Module):
         A masked token visits only the shared experts.
         """
         check.flag("return_routing", return_routing)
+        if isinstance(x, Tensor) and type(self.experts) is Experts and not self.experts._forward_pre_hooks:
+            # Ahead of the router, which may count the pass. A hook, such as FSDP's, may yet cast the weights.
+            check_product_dtypes(x, self.experts.gate_up_proj, self.experts.down_proj)
         routing = self.gate(x, input_ids=input_ids, mask=mask, indices=indices)
         y = self.experts(x, routing.indices, routing.weights)
         if self.shared_experts is not None:

@@ -172,10 +172,12 @@ class Router(KeepsFloat32):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
         self._move_counts()
+        # After a rollback, the abandoned step's load must not move the restored bias.
+        self.expert_counts.data.zero_()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        # Version 0.1's pickles have no counts.
+        # Routers pickled by the first release have no counts.
         if "expert_counts" not in state:
             self.expert_counts = self._no_counts()
 

@@ -114,6 +114,8 @@ def selector(op: str, *kernels: Any) -> Callable[..., str]:
                 limit = "the kernels take bfloat16, float16 and float32, got float64"
         if forward_ad._current_level >= 0:
             limit = "the kernels have no forward-mode derivative"
+        elif torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+            limit = "the kernels do not run under torch.func or torch.jit.trace"
         return _backend._select(op, implemented, tensors[0].device, limit)
 
     return select

@@ -3,19 +3,34 @@
 Backward runs once per pass under every kind of checkpointing, so that is where the counting is done.
 """
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nnkit.backend import _untraced
 from nnkit.functional.balance import add_counts
 from nnkit.ops.router_logits import is_transformed
+
+_COUNTS_LOST = (
+    "a compiled Router's expert counts were copied with the saved tensors, as offloading does, so balance_experts "
+    "will not see this pass. Keep the Router out of torch.compile or out of the offloading"
+)
 
 
 def _add(counts: Tensor, indices: Tensor) -> None:
     # Through `data`, or a compiled pass that still awaits its backward would find a saved tensor changed.
     add_counts(counts.data, indices)
+
+
+@torch.library.custom_op("nnkit::mark_counts", mutates_args=())
+def _mark_counts(weights: Tensor, counts: Tensor) -> Tensor:
+    """Lets backward tell the router's own counts from a copy. Passing the weights on keeps this call alive."""
+    counts.untyped_storage().holds_expert_counts = True  # type: ignore[attr-defined]
+    return weights.clone(memory_format=torch.contiguous_format)
+
+
+_mark_counts.register_fake(lambda weights, counts: weights.new_empty(weights.shape))
 
 
 @torch.library.custom_op("nnkit::count_beside_gradient", mutates_args=())
@@ -25,6 +40,8 @@ def _count_beside_gradient(grad: Tensor, indices: Tensor, counts: Tensor) -> Ten
     A declared change of `counts` would become a sum and a copy. The compiler may move that sum to forward,
     and then it loses whatever other passes count before the copy.
     """
+    if not getattr(counts.untyped_storage(), "holds_expert_counts", False):
+        warnings.warn(_COUNTS_LOST, RuntimeWarning, stacklevel=1)
     _add(counts, indices)
     return grad.clone(memory_format=torch.contiguous_format)
 
@@ -36,7 +53,7 @@ class _CountInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, indices: Tensor, counts: Tensor) -> Tensor:
         ctx.save_for_backward(indices, counts)
-        return weights.clone()
+        return _mark_counts(weights, counts)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -54,16 +71,11 @@ def _count_unless_repeated(indices: Tensor, counts: Tensor) -> None:
 _count_in_forward = torch.library.custom_op("nnkit::count_in_forward", _count_unless_repeated, mutates_args=("counts",))
 
 
-@_untraced
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
-
-
 def count_once(weights: Tensor, indices: Tensor, counts: Tensor) -> Tensor:
     """Have `indices` [..., k] added to `counts` [E], once. The pass must go on with the weights that come back."""
     compiling = torch.compiler.is_compiling()
     faked = not compiling and isinstance(indices, torch._subclasses.FakeTensor)
-    if faked or is_transformed() or _is_exporting():
+    if faked or is_transformed():
         return weights
     if not weights.requires_grad:
         # A frozen router on frozen inputs has no backward.
@@ -71,5 +83,7 @@ def count_once(weights: Tensor, indices: Tensor, counts: Tensor) -> Tensor:
     elif compiling:
         return _CountInBackward.apply(weights, indices, counts)
     else:
-        weights.register_hook(lambda _: _add(counts, indices))
+        # The caller may renumber its indices in place, as for another rank's experts.
+        chosen = indices.clone()
+        weights.register_hook(lambda _: _add(counts, chosen))
     return weights

@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nnkit.functional import lookup as eager
 from nnkit.ops._kernel import needs_grad
@@ -23,6 +24,24 @@ def _stamp(tensor: Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, version
 
 
+class _Steps:
+    """Counts every optimizer's steps, since torch's fused ones leave a parameter's version as it was."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        register_optimizer_step_post_hook(self._add)
+
+    def _add(self, *_: object) -> None:
+        self.count += 1
+
+
+_steps = functools.cache(_Steps)
+
+
+def _table_stamp(table: Tensor, scales: Tensor | None) -> tuple[object, ...]:
+    return _stamp(table), scales is not None and _stamp(scales), table.requires_grad and _steps().count
+
+
 def _limit(held: list[Tensor]) -> str | None:
     # Any other layout would be copied first, into memory that the GPU cannot read.
     if all(each.is_pinned() and each.is_contiguous() and each.data_ptr() % 16 == 0 for each in held):
@@ -39,7 +58,7 @@ class Fetch:
         eager.check_engram_lookup(rows, table, scales, False)
         # Holding the tensors keeps their addresses, which the stamps compare, from being reused.
         self._rows, self._held = rows, [each.detach() for each in (table, scales) if each is not None]
-        self._rows_stamp, self._stamps = _stamp(rows), [_stamp(each) for each in self._held]
+        self.rows_stamp, self._table_stamp = _stamp(rows), _table_stamp(table, scales)
         self._backend = select_lookup(rows, table, limit=_limit(self._held))
         # The caller may overwrite its ids before the side stream has read them.
         self._ids, stream = rows.clone(), _side_stream(rows.device)
@@ -52,10 +71,10 @@ class Fetch:
             self._done = stream.record_event()
 
     def is_current(self, table: Tensor, scales: Tensor | None) -> bool:
-        return self._stamps == [_stamp(each) for each in (table, scales) if each is not None]
+        return self._table_stamp == _table_stamp(table, scales)
 
     def has_same_tensor(self, rows: Tensor) -> bool:
-        return not rows.is_inference() and _stamp(rows) == self._rows_stamp
+        return not rows.is_inference() and _stamp(rows) == self.rows_stamp
 
     def has_same_ids(self, rows: Tensor) -> bool:
         """This waits for the device."""

@@ -68,9 +68,15 @@ class _Logits(torch.autograd.Function):
         return grad_x, grad_weight
 
 
+@_untraced
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    """Whether `torch.export`, `torch.jit.trace`, `torch.func` or forward-mode differentiation is at work."""
+    functional = forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    return functional or _is_exporting() or torch.jit.is_tracing()
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:

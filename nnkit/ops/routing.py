@@ -97,8 +97,8 @@ class _Route(torch.autograd.Function):
         weights, indices = _route_forward(
             backend, logits, bias, mask, replayed, top_k, scoring, route_scale, normalize, num_groups, top_groups
         )
-        # A masked token's indices are -1: backward needs no mask.
-        ctx.save_for_backward(logits, indices)
+        # A masked token's indices are -1: backward needs no mask. The caller may renumber its own in place.
+        ctx.save_for_backward(logits, indices.clone())
         ctx.backend, ctx.scoring, ctx.route_scale, ctx.normalize = backend, scoring, route_scale, normalize
         if not torch.compiler.is_compiling():
             # Zeros for the indices' gradient would cost a launch.

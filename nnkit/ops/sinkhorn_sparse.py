@@ -1,8 +1,8 @@
 """`sinkhorn_update` for a sparse gradient: the same step, without reading the rows that stay still.
 
-A row with no gradient only has its momentum multiplied by β. That factor is kept beside the row, as is its norm,
-which says whether it is under the mask. So three kinds of row exist in a step: touched ones have a gradient,
-coasting ones still move on their momentum, and the rest are left alone.
+A row with no gradient only has its momentum multiplied by β. A step has three kinds of row: touched ones have a
+gradient, coasting ones still move on their momentum, and the rest are under the mask. Those are left alone: the
+decay that they are owed is kept beside them, as is their norm, which says when they are live again.
 """
 
 import functools
@@ -39,12 +39,27 @@ class LazyMomentum(NamedTuple):
         # An empty row's factor starts at 0, or it would end as a denormal, on which a CPU is slow.
         return cls(buffer, row_norm.sign(), row_norm)
 
+    def shift_decay(self) -> None:
+        """Move the decay's powers of two into the buffer, which is exact and so changes no later step.
+
+        The buffer alone is then the momentum of every live row, and at least half that of the others.
+        """
+        for piece, decay in zip(self.buffer.split(_SCAN), self.row_decay.split(_SCAN), strict=True):
+            rest = 2 * decay.frexp().mantissa
+            piece.mul_((decay / rest).nan_to_num_(0).unsqueeze(1))
+            decay.copy_(rest)
+
 
 @kernel("sinkhorn.momentum_update", mutates=("grad", "buffer"))
 def _refresh_rows(
     grad: Tensor, ids: Tensor, buffer: Tensor, row_decay: Tensor, beta: float, nesterov: bool
 ) -> tuple[Tensor, Tensor]:
     return floats(grad, grad.shape[0]), floats(grad, grad.shape[0])
+
+
+@kernel("sinkhorn.settle", mutates=("buffer",))
+def _settle_rows(buffer: Tensor, ids: Tensor, row_decay: Tensor) -> None:
+    """Multiplies the rows `ids` by their decay."""
 
 
 def _balance(
@@ -80,6 +95,7 @@ def sparse_update(
     backend, (rows, width), eps = select_update(weight, *state), weight.shape, float(eps)
     refresh = eager.refresh_rows if backend == "eager" else functools.partial(_refresh_rows, backend)
     apply = eager.descend if backend == "eager" else functools.partial(descend, backend)
+    settle = eager.settle_rows if backend == "eager" else functools.partial(_settle_rows, backend)
     buffer, row_decay, row_norm = state
 
     touched, direction = merge_rows(backend, grad)
@@ -93,7 +109,9 @@ def sparse_update(
     ahead = momentum if nesterov else 1.0
     least = tau * (direction_norm.sum() + ahead * row_norm.sum()) / rows
     touched_scale = (direction_norm > least).to(row_decay.dtype)
-    coasting = _rows_above(row_norm, least / ahead)
+    # The dense step loses a row once its squares underflow, whatever tau is.
+    limits = torch.finfo(row_norm.dtype)
+    coasting = _rows_above(row_norm, (least / ahead).clamp(min=math.sqrt(limits.tiny) * math.sqrt(limits.eps)))
     coasting_scale = row_decay[coasting].mul_(ahead)
     row_decay.index_fill_(0, touched, 1)
     row_norm.index_copy_(0, touched, momentum_norm)
@@ -110,6 +128,8 @@ def sparse_update(
     rule = (col_scale, eps, gamma * math.sqrt(width), weight, rate, float(weight_decay), rounding_seed)
     apply(direction, touched_scale, *rule, None, touched)
     apply(buffer, coasting_scale, *rule, coasting, coasting)
+    settle(buffer, coasting, row_decay)
+    row_decay.index_fill_(0, coasting, 1)
     if weight_decay:
         still = torch.ones(rows, dtype=torch.bool, device=weight.device).index_fill_(0, touched, False)
         still = still.index_fill_(0, coasting, False).nonzero()[:, 0]

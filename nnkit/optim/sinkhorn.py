@@ -17,7 +17,7 @@ from nnkit.functional.sinkhorn import (
 )
 from nnkit.ops.sinkhorn import select_update
 from nnkit.ops.sinkhorn_sparse import LazyMomentum, sparse_update
-from nnkit.ops.sparse_rows import check_sparse_rows, has_sparse_rows
+from nnkit.ops.sparse_rows import check_sparse_rows, check_sparse_values, has_sparse_rows
 
 # Version 1 had no lazy decay, and is otherwise the same.
 _FORMAT_VERSION, _READABLE_VERSIONS = 2, (1, 2)
@@ -103,7 +103,9 @@ class SinkhornOptimizer(torch.optim.Optimizer):
             select_update(param, buffer)
             if has_sparse_rows(param.grad):
                 check_sparse_rows(param.grad)
-            check_gradient_values(param.grad._values() if param.grad.is_sparse else param.grad)
+                check_sparse_values(param.grad)
+            else:
+                check_gradient_values(param.grad._values() if param.grad.is_sparse else param.grad)
         with torch.no_grad():
             for index, group, param in updates:
                 self._update(index, group, param)
@@ -136,6 +138,13 @@ class SinkhornOptimizer(torch.optim.Optimizer):
         group["format_version"] = _FORMAT_VERSION
         state["step"] += 1
         self.state[param] = state
+
+    def state_dict(self) -> dict[str, Any]:
+        # torch.distributed.checkpoint loads only the fields of a dense step, so those must stand on their own.
+        for state in self.state.values():
+            if "row_decay" in state:
+                LazyMomentum(state["momentum_buffer"], state["row_decay"], state["row_norm"]).shift_decay()
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of `state_dict` in its own dtypes. One that does not fit changes nothing."""

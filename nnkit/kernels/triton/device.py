@@ -68,3 +68,14 @@ def lane_sums(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def sigmoid(logit: tl.tensor) -> tl.tensor:
     return tl.div_rn(1.0, 1.0 + tl.exp(-logit))
+
+
+@triton.jit
+def quick_sigmoid(logit: tl.tensor) -> tl.tensor:
+    """Within a few float32 ulps. Flushing subnormals takes it from 12 instructions to 4."""
+    if not INTERPRETED and target_info.is_cuda():
+        code: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+        result = tl.inline_asm_elementwise(code, "=f,f", [logit * -1.4426950408889634], tl.float32, True, 1)
+    else:
+        result = tl.sigmoid(logit)
+    return result

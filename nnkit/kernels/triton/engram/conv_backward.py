@@ -9,14 +9,13 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import load, tile_rows
+from nnkit.kernels.triton.device import load, quick_sigmoid, tile_rows
 from nnkit.kernels.triton.engram.conv_chains import (
     SEES_HISTORY,
     chain_tile,
     from_history,
     normed_taps,
     own_chains,
-    quick_sigmoid,
     scaled_value,
     share_chains,
     taps_first,

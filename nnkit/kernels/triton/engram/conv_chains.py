@@ -68,13 +68,6 @@ def from_history(
     return total, seen
 
 
-@triton.jit
-def quick_sigmoid(logit: tl.tensor) -> tl.tensor:
-    """Within a few float32 ulps, in five instructions. A division alone takes as many."""
-    root = tl.rsqrt(1.0 + tl.exp2(logit * -1.4426950408889634))
-    return root * root
-
-
 def taps_first(weight: Tensor) -> Tensor:
     """`weight` as [4, n, d]. Strided loads of the taps would give the whole loop a layout without vectors."""
     return weight.permute(2, 0, 1).contiguous()

@@ -25,7 +25,8 @@ def matrices_operand(matrices: Tensor, tile: ProductTile, transposed: bool) -> A
     if not tile.tma:
         return matrices
     block = [1, tile.columns, tile.depth] if transposed else [1, tile.depth, tile.columns]
-    return TensorDescriptor.from_tensor(matrices, block)
+    # A lone expert's stride can be anything, and a descriptor would refuse it.
+    return TensorDescriptor.from_tensor(matrices.view(-1).view(matrices.shape), block)
 
 
 @triton.constexpr_function

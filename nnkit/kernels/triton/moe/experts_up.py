@@ -5,7 +5,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import INTERPRETED, load, narrow_for_reuse
+from nnkit.kernels.triton.device import load, narrow_for_reuse, quick_sigmoid
 from nnkit.kernels.triton.launch import cdiv, power_of_two
 from nnkit.kernels.triton.moe.experts_operands import (
     halves,
@@ -17,7 +17,6 @@ from nnkit.kernels.triton.moe.experts_operands import (
 )
 from nnkit.kernels.triton.moe.experts_sort import Plan, load_experts
 from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS, ProductTile
-from triton.language import target_info
 
 
 @triton.jit
@@ -26,17 +25,6 @@ def clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tuple:
         gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
         up = tl.maximum(tl.minimum(up, limit, tl.PropagateNan.ALL), -limit, tl.PropagateNan.ALL)
     return gate, up
-
-
-@triton.jit
-def quick_sigmoid(logit: tl.tensor) -> tl.tensor:
-    """The tensor cores idle during an epilogue. Flushing subnormals takes this from 12 instructions to 4."""
-    if not INTERPRETED and target_info.is_cuda():
-        code: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
-        result = tl.inline_asm_elementwise(code, "=f,f", [logit * -1.4426950408889634], tl.float32, True, 1)
-    else:
-        result = tl.sigmoid(logit)
-    return result
 
 
 @triton.jit
