@@ -105,7 +105,7 @@ def _lookups(tokens: int | None, width: int | None) -> Iterator[Workload]:
     sizes, table_size = {"columns": 24, "width": width or 256}, 100 if tokens else 2**20
     values = (tokens or 8192) * sizes["columns"] * sizes["width"]
     for name, read in (("engram_hash_and_lookup", 2 * values), ("engram_hash_and_fp8_lookup", values + values // 32)):
-        yield Workload(
+        workload = Workload(
             name,
             FORWARD,
             tokens or 8192,
@@ -116,6 +116,7 @@ def _lookups(tokens: int | None, width: int | None) -> Iterator[Workload]:
             builds_eager=True,
             details={"table_size": table_size},
         )
+        yield from (workload, replace(workload, mode=GRAPH))
 
 
 def _optimizer_steps(rows: int, width: int) -> Iterator[Workload]:

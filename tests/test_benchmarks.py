@@ -16,7 +16,7 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.measure import Activity, busy_times
 from benchmarks.process import Process
 from benchmarks.schedule import assign
-from benchmarks.workload import FORWARD, TRAINING
+from benchmarks.workload import FORWARD, STEP, TRAINING
 from tests.cases import CASES
 
 ROOT = Path(__file__).parents[1]
@@ -91,7 +91,7 @@ def test_networks_run_backward_to_their_input(workload):
 
 @pytest.mark.parametrize(
     "workload",
-    [each for suite in ("ops", "engram") for each in built(suite, 40) if each.mode != TRAINING],
+    [each for suite in ("ops", "engram") for each in built(suite, 40) if each.mode in (FORWARD, STEP)],
     ids=lambda workload: f"{workload.name}-{workload.mode}",
 )
 def test_the_steps_on_large_tables_run(workload, device):

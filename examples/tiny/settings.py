@@ -96,6 +96,7 @@ PRESETS = {
             decay_start=300,
             eval_every=50,
             eval_batches=2,
+            balance_rate=3e-2,
         ),
         steps=1000,
         checkpoint_every=500,
