@@ -8,8 +8,14 @@ from matplotlib.figure import Figure
 from benchmarks.tables import TITLES, Row, Run, figure, rows
 
 # Eager is left out: its bars would dwarf the rest.
-_COLOURS = {"nnkit": "#0072b2", "transformer_engine": "#009e73", "tile_kernels": "#e69f00", "compile": "#999999"}
-_TRAINING = ("mhc_block", "mhc_stack", "mhc_stack_single_pass", "engram_gate")
+_COLOURS = {
+    "nnkit": "#0072b2",
+    "transformer_engine": "#009e73",
+    "tile_kernels": "#e69f00",
+    "grouped_mm": "#cc79a7",
+    "compile": "#999999",
+}
+_TRAINING = ("mhc_block", "mhc_stack", "mhc_stack_single_pass", "engram_gate", "moe_experts")
 
 
 def _times(row: Row) -> dict[str, float]:
@@ -51,6 +57,6 @@ def draw(runs: list[Run], path: Path) -> bool:
     axes.spines[["top", "right"]].set_visible(False)
     cards = ", ".join(dict.fromkeys(row.run["card"] for row in shown.values()))
     axes.set_xlabel(f"Kernel time of a training step, relative to nnkit's ({cards})", fontsize=9)
-    chart.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=5, frameon=False, fontsize=9)
+    chart.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=6, frameon=False, fontsize=9)
     chart.savefig(path, dpi=110)
     return True
