@@ -92,16 +92,19 @@ def _repeats(call: Call, flush: Call) -> int:
     return max(9, repeats)
 
 
-def _elapsed_time(call: Call, flush: Call, repeats: int, blocks: int) -> dict[str, Any]:
-    low, median, high = (each / blocks for each in statistics.quantiles(_elapsed(call, flush, repeats), n=4))
+def _quartiles(times: Iterable[float]) -> dict[str, Any]:
+    low, median, high = statistics.quantiles(times, n=4)
     return {"elapsed_us": median, "elapsed_quartiles_us": [low, high]}
+
+
+def _elapsed_time(call: Call, flush: Call, repeats: int, blocks: int) -> dict[str, Any]:
+    return _quartiles(each / blocks for each in _elapsed(call, flush, repeats))
 
 
 def _in_turns(call: Call, rival: Call, flush: Call) -> dict[str, Any]:
     _repeats(rival, flush)
     ours, theirs = zip(*([_elapsed(each, flush, 1)[0] for each in (call, rival)] for _ in range(_TURNS)), strict=True)
-    low, median, high = statistics.quantiles(ours, n=4)
-    return {"elapsed_us": median, "elapsed_quartiles_us": [low, high], "rival_elapsed_us": statistics.median(theirs)}
+    return _quartiles(ours) | {"rival_elapsed_us": statistics.median(theirs)}
 
 
 def _memory(step: Step) -> dict[str, int]:
@@ -149,9 +152,10 @@ def measure(workload: Workload, step: Step, device: torch.device) -> dict[str, A
     if workload.mode == GRAPH:
         return _replay_time(step, flush)
     repeats = _repeats(step, flush)
-    elapsed = _elapsed_time(step, flush, repeats, workload.blocks)
     if workload.rival:
         elapsed = _in_turns(step, workload.rival(workload, device), flush)
+    else:
+        elapsed = _elapsed_time(step, flush, repeats, workload.blocks)
     return elapsed | _kernel_time(step, flush, min(15, repeats // 3), workload.blocks) | _memory(step)
 
 

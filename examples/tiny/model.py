@@ -44,9 +44,10 @@ class Transformer(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         """tokens [batch, time] -> float32 logits [batch, time, VOCAB_SIZE]."""
         rows = [] if self.hash is None else list(self.hash(tokens))
-        kwargs = [{"rows": rows.pop(0)} if isinstance(layer, nnkit.Engram) else None for layer in self.stack.layers]
+        kwargs: list[dict[str, Tensor]] = [{} for _ in self.stack.layers]
         for layer, own in zip(self.stack.layers, kwargs, strict=True):
-            if isinstance(layer, nnkit.Engram) and own is not None:
+            if isinstance(layer, nnkit.Engram):
+                own["rows"] = rows.pop(0)
                 # A table in host memory sends its rows while the layers before it run.
                 layer.prefetch(own["rows"])
         # The weights stay float32: in bfloat16, most of AdamW's small updates would round away.

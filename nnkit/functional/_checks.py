@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+WIDE_FLOATS = (torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
 FP8 = torch.float8_e4m3fn
 

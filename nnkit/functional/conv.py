@@ -39,7 +39,7 @@ def check_engram_conv(
         check.tensor("document_ids", document_ids, x.shape[:-2], dtypes=check.INDICES, device=x.device)
     if history is not None:
         shape = (*batch, (TAPS - 1) * dilation, streams * width)
-        check.tensor("history", history, shape, dtypes=(torch.float32, torch.float64), device=x.device)
+        check.tensor("history", history, shape, dtypes=check.WIDE_FLOATS, device=x.device)
     if last_document is not None:
         check.tensor("last_document", last_document, batch, dtypes=(torch.int64,), device=x.device)
     if (history is None) != (last_document is None):

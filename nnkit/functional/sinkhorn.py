@@ -13,7 +13,6 @@ from nnkit.functional._precision import compute_dtype
 from nnkit.functional._values import require
 
 MOMENTUM_DTYPES = (torch.float32, torch.bfloat16, torch.float64)
-_WIDE_DTYPES = (torch.float32, torch.float64)
 _NOT_FINITE = "grad: expected finite rows, got one whose norm is NaN or infinite"
 _LOW_32_BITS = 2**32 - 1
 
@@ -53,8 +52,8 @@ def sinkhorn_momentum_update(grad: Tensor, momentum_buffer: Tensor, beta1: float
 
 def _check_scaled_matrix(matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float) -> None:
     _check_table("matrix", matrix)
-    check.tensor("row_scale", row_scale, matrix.shape[:1], dtypes=_WIDE_DTYPES, device=matrix.device)
-    check.tensor("col_scale", col_scale, matrix.shape[1:], dtypes=_WIDE_DTYPES, device=matrix.device)
+    check.tensor("row_scale", row_scale, matrix.shape[:1], dtypes=check.WIDE_FLOATS, device=matrix.device)
+    check.tensor("col_scale", col_scale, matrix.shape[1:], dtypes=check.WIDE_FLOATS, device=matrix.device)
     check.number("eps", eps, open_low=True)
 
 

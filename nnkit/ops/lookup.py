@@ -51,7 +51,7 @@ class _Lookup(torch.autograd.Function):
             values = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True).copy_(values)
         if ctx.sparse:
             total = eager.list_rows(values, ids, ctx.shape[0])
-        elif ctx.backend == "eager" or ctx.device != ids.device:
+        elif ctx.device != ids.device:
             total = eager.sum_into_rows(values, ids.to(ctx.device, torch.int64), ctx.shape[0])
         else:
             total = _sum_into_rows(ctx.backend, values, ids, ctx.shape[0])

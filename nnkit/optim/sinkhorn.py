@@ -211,7 +211,7 @@ def _restored_state(groups: list[dict[str, Any]], saved: dict[str, Any]) -> dict
             check.tensor(f"{name}, step", state.get("step"), (), dtypes=(torch.int64,))
             lazy = _LAZY_FIELDS if state.keys() & _LAZY_FIELDS else ()
             for field in lazy:
-                check.tensor(f"{name}, {field}", state.get(field), param.shape[:1], dtypes=check.FLOATS[2:])
+                check.tensor(f"{name}, {field}", state.get(field), param.shape[:1], dtypes=check.WIDE_FLOATS)
             fields = ("momentum_buffer", "step", *lazy)
             restored[param] = {field: state[field].to(param.device, copy=True) for field in fields}
     return restored
