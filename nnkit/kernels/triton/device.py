@@ -60,6 +60,12 @@ def own_tile(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> 
 
 
 @triton.jit
+def loop_bound(count: tl.tensor) -> tl.tensor:
+    """`loop_count`, for a count that the device computes."""
+    return count.handle.data.item() if INTERPRETED else count
+
+
+@triton.jit
 def lane_sums(values: tl.tensor) -> tl.tensor:
     """Sum each 8 neighbours of a row. One thread holds them, so this needs no shuffle."""
     return tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 8, 8)), 2)

@@ -9,11 +9,10 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import load, quick_sigmoid
+from nnkit.kernels.triton.device import load, loop_bound, quick_sigmoid
 from nnkit.kernels.triton.launch import cdiv
 from nnkit.kernels.triton.moe.experts_operands import (
     load_rows,
-    loop_bound,
     matrices_operand,
     multiply,
     own_span,

@@ -4,9 +4,9 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from nnkit.kernels.triton.device import loop_bound
 from nnkit.kernels.triton.launch import cdiv
 from nnkit.kernels.triton.moe.experts_operands import (
-    loop_bound,
     matrices_operand,
     multiply,
     own_span,

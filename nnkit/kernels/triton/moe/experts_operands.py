@@ -36,12 +36,6 @@ def element_type(dtype: tl.dtype) -> tl.dtype:
 
 
 @triton.jit
-def loop_bound(count: tl.tensor) -> tl.tensor:
-    """`loop_count`, for a count that the device computes."""
-    return count.handle.data.item() if INTERPRETED else count
-
-
-@triton.jit
 def load_span(table_ptr: tl.tensor, index: tl.tensor) -> tl.tuple:
     entry_ptr = table_ptr + 3 * index
     return tl.load(entry_ptr), tl.load(entry_ptr + 1), tl.load(entry_ptr + 2)

@@ -4,13 +4,12 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import narrow, store
+from nnkit.kernels.triton.device import loop_bound, narrow, store
 from nnkit.kernels.triton.launch import cdiv
 from nnkit.kernels.triton.moe.experts_operands import (
     add_product,
     load_rows,
     load_span,
-    loop_bound,
     own_turns,
     pieces_of,
     rows_operand,

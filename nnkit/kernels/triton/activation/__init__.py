@@ -1,0 +1,1 @@
+"""Activations, forward and backward."""
