@@ -3,8 +3,13 @@ import math
 import pytest
 import torch
 
+import nnkit
 from nnkit import TopKSampler
-from nnkit.functional._sampling import draw
+from nnkit.functional import _sampling
+from tests.harness import DTYPES
+from tests.test_backend import run_python
+
+pytestmark = pytest.mark.usefixtures("backend")
 
 DRAWS = 20_000
 
@@ -75,10 +80,88 @@ def test_values_that_are_not_finite(device):
     assert [row.unique().tolist() for row in ids.T] == [[0], [0], [2], [1, 3], [1, 2]]
 
 
-@pytest.mark.parametrize(("bits", "expected"), [(0, 1), (2, 1), (3, 3), (7, 3), (8, 1), (2**62 - 1, 3)])
-def test_no_random_bits_draw_a_filtered_token(monkeypatch, bits, expected):
-    monkeypatch.setattr(torch, "randint", lambda high, shape, device: torch.full(shape, bits))
-    assert draw(torch.arange(5), torch.tensor([0, 3, 0, 5, 0]), None) == expected
+def seed_for(bits):
+    """The seed that gives these 64 random bits at position 0: SplitMix64 run backwards, twice."""
+    for _ in range(2):
+        for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
+            bits = (bits ^ bits >> shift ^ bits >> 2 * shift) * pow(factor, -1, 2**64) % 2**64
+        bits = (bits - 0x9E3779B97F4A7C15) % 2**64
+    return bits - 2**64 * (bits >> 63)
+
+
+def seeded(count, device):
+    return {"seeds": torch.arange(count, device=device) * 7 - 3, "positions": torch.arange(count, device=device) % 5}
+
+
+@pytest.mark.parametrize("top_k", [None, 4])
+def test_no_random_bits_draw_a_filtered_token(device, top_k):
+    seeds = torch.tensor([seed_for(bits) for bits in (0, 2**62 - 1, 2**62, 2**63 - 1)], device=device)
+    logits = torch.tensor([-math.inf, 1, -9, 1, -math.inf], device=device).expand(4, -1)
+    ids = TopKSampler(top_k, min_p=0.1)(logits, seeds=seeds, positions=torch.zeros_like(seeds))
+    assert ids.tolist() == [1, 1, 3, 3]
+
+
+@pytest.mark.parametrize("varied", ["seeds", "positions"])
+def test_seeded_draws_follow_the_distribution(device, varied):
+    logits, keys = torch.randn(20), {name: torch.full((DRAWS,), 3, device=device) for name in ("seeds", "positions")}
+    keys[varied] = torch.arange(DRAWS, device=device)
+    ids = TopKSampler(**SETTINGS[2])(logits.to(device).expand(DRAWS, -1), **keys)
+    check_frequencies(ids, transformers_probabilities(logits[None], **SETTINGS[2])[0])
+    # Neighbouring keys are independent.
+    pairs = transformers_probabilities(logits[None], **SETTINGS[2])[0]
+    check_frequencies(ids[::2] * 20 + ids[1::2], pairs.outer(pairs).flatten())
+
+
+def test_a_seeded_request_ignores_its_batch_and_the_global_seed(device):
+    sampler, logits, keys = TopKSampler(top_p=0.9), torch.randn(40, 300, device=device), seeded(40, device)
+    together, order = sampler(logits, **keys), torch.randperm(40, device=device)[:11]
+    assert torch.equal(sampler(logits[order], **{name: key[order] for name, key in keys.items()}), together[order])
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_logprobs_are_those_of_the_filtered_distribution(device, settings):
+    logits = torch.randn(50, 20)
+    ids, logprobs = TopKSampler(**settings)(logits.to(device), return_logprobs=True)
+    expected = transformers_probabilities(logits, **settings).gather(-1, ids.cpu()[:, None])[:, 0].log()
+    torch.testing.assert_close(logprobs.cpu(), expected)
+
+
+def test_logprobs_of_greedy_and_hopeless_rows(device):
+    logits = torch.tensor([[1.0, 2.0], [math.nan, -math.inf]], device=device)
+    ids, logprobs = TopKSampler(temperature=0)(logits, return_logprobs=True)
+    assert (ids.tolist(), logprobs.tolist()) == ([1, 0], [0, -math.inf])
+
+
+def test_top_p_keeps_the_lower_ids_of_a_tie(device):
+    logits = torch.tensor([0.0, 0, 0, math.log(3), 0, 0, 0, 0], device=device).expand(500, -1)
+    assert TopKSampler(None, top_p=0.45)(logits).unique().tolist() == [0, 1, 3]
+    three = torch.full((500,), 3, device=device)
+    assert TopKSampler(None, top_p=0.7)(logits, top_k=three).unique().tolist() == [0, 3]
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "top_k", "dtype"),
+    [(50257, 50, DTYPES[0]), (129280, 512, DTYPES[2]), (50257, None, DTYPES[1]), (20000, 5000, DTYPES[2])],
+    ids=str,
+)
+def test_real_vocabularies(device, vocabulary, top_k, dtype):
+    """The last position's logits, with banned tokens and NaNs among them, against the definition."""
+    count = 400 if device.type == "cuda" else 3
+    logits = (4 * torch.randn(count, 2, vocabulary, device=device)).to(dtype)[:, -1]
+    logits[:, 5::7], logits[:, 3::11] = -math.inf, math.nan
+    settings, keys = {"temperature": 0.9, "top_p": 0.9, "min_p": 1e-4}, seeded(count, device)
+    ids, logprobs = TopKSampler(top_k, **settings)(logits, **keys, return_logprobs=True)
+    expected_ids, expected_logprobs = _sampling.sample(logits.double(), top_k, **settings, **keys)
+    # Rounding moves a draw that lies on the border between two tokens.
+    same = ids == expected_ids
+    assert (~same).sum() <= count // 100
+    torch.testing.assert_close(logprobs[same].double(), expected_logprobs[same], rtol=0, atol=1e-3)
+
+
+def test_generators_on_a_cpu_give_the_draws_of_earlier_releases():
+    with nnkit.use_backend("auto"):
+        flat = TopKSampler(8)(torch.zeros(6, 8), generator=torch.Generator().manual_seed(0))
+    assert flat.tolist() == [5, 3, 2, 6, 0, 0]
 
 
 def test_a_generator_alone_decides_the_draws(device):
@@ -127,9 +210,31 @@ def test_a_cuda_graph_draws_anew_on_each_replay(device):
         ("generator", 0),
     ],
 )
-def test_bad_settings_are_refused(name, value):
+def test_bad_settings_are_refused(cpu_backend, name, value):
     with pytest.raises((ValueError, TypeError), match=f"^{name}: expected"):
         TopKSampler(5)(torch.randn(2, 9), **{name: value})
     if name != "generator":
         with pytest.raises((ValueError, TypeError), match=f"^{name}: expected"):
             TopKSampler(**{name: value})
+
+
+def test_seeds_need_positions_and_exclude_a_generator(device):
+    logits, keys = torch.randn(2, 9, device=device), seeded(2, device)
+    for name, arguments in (
+        ("positions", {"seeds": keys["seeds"]}),
+        ("seeds", {"positions": keys["positions"]}),
+        ("generator", keys | {"generator": torch.Generator(device)}),
+    ):
+        with pytest.raises(ValueError, match=f"^{name}: expected"):
+            TopKSampler()(logits, **arguments)
+
+
+@pytest.mark.gpu
+def test_a_bad_setting_on_a_gpu_is_asserted(backend):
+    code = f"""
+import torch, nnkit
+nnkit.set_backend({backend!r})
+print(nnkit.TopKSampler(None)(torch.randn(2, 9).cuda(), top_p=torch.tensor([0.5, 2.0]).cuda()).tolist())
+"""
+    done = run_python(code)
+    assert done.returncode and "top_p: expected numbers from 0 to 1" in done.stderr + done.stdout

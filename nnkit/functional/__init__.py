@@ -14,6 +14,7 @@ from nnkit.functional.mhc import (
     mhc_sinkhorn,
 )
 from nnkit.functional.routing import moe_topk_gate, normalize_weight, topk_gate
+from nnkit.functional.selection import topk
 from nnkit.functional.sinkhorn import sinkhorn_finalize, sinkhorn_momentum_update, sinkhorn_step, sinkhorn_update
 from nnkit.functional.stack import mhc_multilayer_recompute, mhc_stack
 
@@ -37,5 +38,6 @@ __all__ = [
     "sinkhorn_momentum_update",
     "sinkhorn_step",
     "sinkhorn_update",
+    "topk",
     "topk_gate",
 ]

@@ -8,15 +8,79 @@ import math
 import torch
 from torch import Tensor
 
+from nnkit.functional import _checks as check
 from nnkit.functional._precision import compute_dtype, no_autocast
+from nnkit.functional._values import require
 from nnkit.functional.routing import topk_gate
 
 # Resolves probabilities of 1e-12, and leaves a 62-bit draw uniform to 2⁻²² after its reduction to this range.
 _TOTAL_MASS = 2.0**40
 
 
-def candidates(
-    logits: Tensor, count: int, top_k: Tensor, temperature: Tensor, top_p: Tensor, min_p: Tensor
+def check_sample(
+    logits: Tensor,
+    most: int | None,
+    top_k: Tensor | None,
+    temperature: float | Tensor,
+    top_p: float | Tensor,
+    min_p: float | Tensor,
+    generator: torch.Generator | None,
+    seeds: Tensor | None,
+    positions: Tensor | None,
+) -> None:
+    check.tensor("logits", logits, (..., "vocabulary"))
+    rows, device = logits.shape[:-1], logits.device
+    for name, integers in (("top_k", top_k), ("seeds", seeds), ("positions", positions)):
+        if integers is not None:
+            check.tensor(name, integers, rows, dtypes=check.INDICES, device=device)
+    if most is not None:
+        check.integer("top_k", most)
+    for name, setting, high in (("temperature", temperature, math.inf), ("top_p", top_p, 1.0), ("min_p", min_p, 1.0)):
+        if isinstance(setting, Tensor):
+            check.tensor(name, setting, rows, device=device)
+        else:
+            check.number(name, setting, high=high)
+    if seeds is not None and positions is None:
+        raise ValueError("positions: expected a tensor beside seeds, got None")
+    if seeds is None and positions is not None:
+        raise ValueError("seeds: expected a tensor beside positions, got None")
+    if generator is None:
+        return
+    if not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator: expected a torch.Generator, got {type(generator).__name__}")
+    if seeds is not None:
+        raise ValueError("generator: expected None beside seeds, got a generator")
+    if generator.device.type != device.type:
+        raise ValueError(f"generator: expected one on {device}, got one on {generator.device}")
+
+
+def require_valid_settings(
+    most: int | None,
+    top_k: Tensor | None,
+    temperature: float | Tensor | None,
+    top_p: float | Tensor | None,
+    min_p: float | Tensor | None,
+) -> None:
+    if top_k is not None:
+        require(top_k >= 1, "top_k: expected at least 1")
+        if most is not None:
+            require(top_k.long() <= most, "top_k: expected at most the module's top_k")
+    if isinstance(temperature, Tensor):
+        require(temperature.isfinite() & (temperature >= 0), "temperature: expected finite numbers of at least 0")
+    for name, share in (("top_p", top_p), ("min_p", min_p)):
+        if isinstance(share, Tensor):
+            require((share >= 0) & (share <= 1), f"{name}: expected numbers from 0 to 1")
+
+
+def _per_row(setting: float | Tensor, logits: Tensor) -> Tensor:
+    dtype = compute_dtype(logits)
+    if isinstance(setting, Tensor):
+        return setting.detach().to(dtype).unsqueeze(-1)
+    return logits.new_full((1,), setting, dtype=dtype)
+
+
+def _candidates(
+    logits: Tensor, count: int, top_k: int | Tensor, temperature: Tensor, top_p: Tensor, min_p: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The ids [..., count] of the best logits, and int64 masses in proportion to their chances.
 
@@ -38,13 +102,59 @@ def candidates(
     return ids, mass.where(kept, 0).maximum((rank == 0).long())
 
 
-def draw(ids: Tensor, mass: Tensor, generator: torch.Generator | None) -> Tensor:
-    """One of ids [..., count] per row, in proportion to `mass`. A mass of 0 is never drawn."""
-    running = mass.cumsum(-1)
-    total = running[..., -1:]
+def random_bits(logits: Tensor, generator: torch.Generator | None) -> Tensor:
+    """62 bits for each row."""
     # torch.compile cannot trace the `generator` overload with a symbolic shape, even if it is None.
     if generator is None:
-        bits = torch.randint(2**62, total.shape, device=ids.device)
+        return torch.randint(2**62, logits.shape[:-1], device=logits.device)
+    return torch.randint(2**62, logits.shape[:-1], device=logits.device, generator=generator)
+
+
+def _split_mix(state: Tensor) -> Tensor:
+    """One step of SplitMix64. The constants are signed, and the masks make the shifts logical."""
+    bits = state - 0x61C8864680B583EB
+    bits = (bits ^ ((bits >> 30) & (2**34 - 1))) * -0x40A7B892E31B1A47
+    bits = (bits ^ ((bits >> 27) & (2**37 - 1))) * -0x6B2FB644ECCEEE15
+    return bits ^ ((bits >> 31) & (2**33 - 1))
+
+
+def _share_of(total: Tensor, bits: Tensor) -> Tensor:
+    """⌊total · bits/2⁶³⌋ of the lowest 63 bits, 21 at a time so that no product overflows."""
+    share = torch.zeros_like(total)
+    for shift in (0, 21, 42):
+        share = (share + ((bits >> shift) & (2**21 - 1)) * total) >> 21
+    return share
+
+
+def sample(
+    logits: Tensor,
+    most: int | None,
+    top_k: Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    generator: torch.Generator | None = None,
+    seeds: Tensor | None = None,
+    positions: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """An id [...] for each row of logits [..., V], and the logarithm of the chance that it had.
+
+    A row keeps its `top_k` best, or without that `most`, or without that all.
+    """
+    check_sample(logits, most, top_k, temperature, top_p, min_p, generator, seeds, positions)
+    require_valid_settings(most, top_k, temperature, top_p, min_p)
+    count = min(most or logits.shape[-1], logits.shape[-1])
+    settings = [_per_row(setting, logits) for setting in (temperature, top_p, min_p)]
+    ids, mass = _candidates(logits, count, count if top_k is None else top_k.unsqueeze(-1), *settings)
+    total = mass.sum(-1, keepdim=True)
+    if seeds is None or positions is None:
+        point = random_bits(logits, generator).unsqueeze(-1) % total
     else:
-        bits = torch.randint(2**62, total.shape, device=ids.device, generator=generator)
-    return ids.gather(-1, (running <= bits % total).sum(-1, keepdim=True)).squeeze(-1)
+        # As the kernels draw: in the order of the ids, and at a point that rounding of the total hardly moves.
+        ids, order = ids.sort(-1)
+        mass = mass.gather(-1, order)
+        point = _share_of(total, _split_mix(_split_mix(seeds.long()) ^ positions.long()).unsqueeze(-1))
+    slot = (mass.cumsum(-1) <= point).sum(-1, keepdim=True)
+    drawn, dtype = ids.gather(-1, slot), compute_dtype(logits)
+    logprob = (mass.gather(-1, slot).to(dtype) / total.to(dtype)).log()
+    return drawn.squeeze(-1), logprob.where(logits.gather(-1, drawn) > -math.inf, -math.inf).squeeze(-1)

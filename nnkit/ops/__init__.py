@@ -10,6 +10,7 @@ from nnkit.ops.mhc.coefficients import mhc_coefficients, mhc_head, mhc_sinkhorn
 from nnkit.ops.mhc.mixing import mhc_expand, mhc_post, mhc_pre_apply_mix
 from nnkit.ops.mhc.recompute import mhc_multilayer_recompute
 from nnkit.ops.routing import moe_topk_gate, normalize_weight, topk_gate
+from nnkit.ops.selection import topk
 from nnkit.ops.sinkhorn import sinkhorn_finalize, sinkhorn_momentum_update, sinkhorn_step, sinkhorn_update
 
 __all__ = [
@@ -32,5 +33,6 @@ __all__ = [
     "sinkhorn_momentum_update",
     "sinkhorn_step",
     "sinkhorn_update",
+    "topk",
     "topk_gate",
 ]

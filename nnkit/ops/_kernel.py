@@ -24,19 +24,25 @@ IMPLEMENTED: dict[str, tuple[str, ...]] = {}
 
 
 def kernel(
-    module: str, *, mutates: tuple[str, ...] = (), asserts: Callable[..., None] | None = None
+    module: str,
+    *,
+    mutates: tuple[str, ...] = (),
+    strided: tuple[str, ...] = (),
+    asserts: Callable[..., None] | None = None,
 ) -> Callable[[Callable[P, R]], Callable[Concatenate[str, P], R]]:
     """Turn a typed function that only allocates outputs into `run(backend, *arguments)`, which fills them.
 
     The launcher is the function of the same name, less its underscore, in `nnkit.kernels.<backend>.<module>`.
     It gets the arguments and then the outputs, all contiguous and aligned, with their device current.
-    `mutates` names the arguments that it writes to. Arguments are positional, and the first is a tensor.
+    `mutates` names the arguments that it writes to, and `strided` those that it takes as they lie.
+    Arguments are positional, and the first is a tensor.
     `asserts` takes the arguments too, and raises on a CPU for what the kernel asserts on a GPU.
     """
 
     def decorate(allocate: Callable[P, R]) -> Callable[Concatenate[str, P], R]:
         name = allocate.__name__.lstrip("_")
-        written = [list(inspect.signature(allocate).parameters).index(argument) for argument in mutates]
+        parameters = list(inspect.signature(allocate).parameters)
+        written, uncopied = ([parameters.index(argument) for argument in names] for names in (mutates, strided))
         allocate_from: Callable[..., Any] = allocate
 
         @functools.cache
@@ -48,7 +54,7 @@ def kernel(
                 asserts(*arguments)
             outputs = allocate_from(*arguments)
             listed = () if outputs is None else outputs if isinstance(outputs, tuple) else (outputs,)
-            dense = [_dense(argument) for argument in arguments]
+            dense = [argument if at in uncopied else _dense(argument) for at, argument in enumerate(arguments)]
             device = arguments[0].device
             if device.type == "cuda" and device.index != torch.cuda.current_device():
                 with torch.cuda.device(device):

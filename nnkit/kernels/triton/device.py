@@ -52,6 +52,13 @@ def tile_rows(tile: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def own_rows(rows: int, ROWS: tl.constexpr) -> tl.tuple:
+    """This program's row numbers [ROWS, 1], and which exist. The others repeat the last, so that loads need no mask."""
+    row = tile_rows(tl.program_id(0), ROWS)
+    return tl.minimum(row, rows - 1), row < rows
+
+
+@triton.jit
 def own_tile(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """Row [ROWS, 1] and column [1, COLUMNS] numbers, on a flat grid with one program per tile."""
     BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
@@ -69,6 +76,37 @@ def loop_bound(count: tl.tensor) -> tl.tensor:
 def lane_sums(values: tl.tensor) -> tl.tensor:
     """Sum each 8 neighbours of a row. One thread holds them, so this needs no shuffle."""
     return tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 8, 8)), 2)
+
+
+@triton.jit
+def order_key(score: tl.tensor) -> tl.tensor:
+    """An int32 in the order of the scores, since only integers have a one-instruction maximum over a warp.
+
+    NaN gets the key of +inf, and -0 that of 0.
+    """
+    bits = tl.where(score < float("inf"), score, float("inf")).to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(2**31) - bits, bits)
+
+
+@triton.jit
+def from_order_key(key: tl.tensor) -> tl.tensor:
+    return tl.where(key < 0, -(2**31) - key, key).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def registers(chunk: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
+    """A chunk [ROWS, LANES·VECTOR] as VECTOR tensors [ROWS, LANES]."""
+    if VECTOR == 1:
+        parts = (chunk,)
+    elif VECTOR == 2:
+        first, second = tl.split(tl.reshape(chunk, (chunk.shape[0], chunk.shape[1] // 2, 2)))
+        parts = (first, second)
+    else:
+        even, odd = tl.split(tl.reshape(chunk, (chunk.shape[0], chunk.shape[1] // 4, 2, 2)))
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
+        parts = (first, second, third, fourth)
+    return parts
 
 
 @triton.jit

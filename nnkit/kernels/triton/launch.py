@@ -80,6 +80,11 @@ def _filling(slots: int, siblings: int) -> int:
     return waves * slots // siblings
 
 
+def rows_per_program(rows: int, width: int) -> int:
+    """One, for kernels that give a row a program. The interpreter's time goes by programs, so it takes many."""
+    return max(min(power_of_two(rows), 2**19 // width), 1) if triton.knobs.runtime.interpret else 1
+
+
 def loop_count(count: int) -> Any:
     """A kernel argument that bounds a loop. Triton 3.6's interpreter fails on a plain int under NumPy 2.4."""
     return tl.constexpr(count) if triton.knobs.runtime.interpret else count

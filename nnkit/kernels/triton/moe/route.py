@@ -4,7 +4,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import load, store
+from nnkit.kernels.triton.device import load, own_rows, store
 from nnkit.kernels.triton.launch import cdiv
 from nnkit.kernels.triton.moe.scoring import score_of, slope_of, softmax_terms
 from nnkit.kernels.triton.moe.selection import (
@@ -14,7 +14,6 @@ from nnkit.kernels.triton.moe.selection import (
     keep_best_groups,
     lane_keys,
     load_chunks,
-    own_tokens,
     row_options,
 )
 
@@ -47,7 +46,7 @@ def _route_forward(
     CHUNKS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    token, exists = own_tokens(tokens, ROWS)
+    token, exists = own_rows(tokens, ROWS)
     slot = tl.arange(0, SLOTS)[None, :]
     row, at = token * (GROUPS * SIZE), token * TOP_K + slot
     columns, real = chunk_columns(GROUPS, SIZE, SPAN, LANES, VECTOR, CHUNKS)
@@ -99,7 +98,7 @@ def _route_backward(
     CHUNKS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    token, exists = own_tokens(tokens, ROWS)
+    token, exists = own_rows(tokens, ROWS)
     slot = tl.arange(0, SLOTS)[None, :]
     row, at = token * (GROUPS * SIZE), token * TOP_K + slot
     columns, real = chunk_columns(GROUPS, SIZE, SPAN, LANES, VECTOR, CHUNKS)

@@ -9,7 +9,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import tile_rows
+from nnkit.kernels.triton.device import from_order_key, order_key, registers
 from nnkit.kernels.triton.launch import cdiv, power_of_two
 
 # Tokens per program, and warps to share them.
@@ -46,13 +46,6 @@ def row_options(experts: int, groups: int = 1) -> dict[str, Any]:
 
 
 @triton.jit
-def own_tokens(tokens: int, ROWS: tl.constexpr) -> tl.tuple:
-    """Token numbers [ROWS, 1], and which exist. The others repeat the last, so that loads need no mask."""
-    token = tile_rows(tl.program_id(0), ROWS)
-    return tl.minimum(token, tokens - 1), token < tokens
-
-
-@triton.jit
 def chunk_columns(
     GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -86,37 +79,6 @@ def load_chunks(row_ptr: tl.tensor, experts: tl.tuple, real: tl.tuple) -> tl.tup
 
 
 @triton.jit
-def _key(score: tl.tensor) -> tl.tensor:
-    """An int32 in the order of the scores, since only integers have a one-instruction maximum over a warp.
-
-    NaN gets the key of +inf, and -0 that of 0.
-    """
-    bits = tl.where(score < float("inf"), score, float("inf")).to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, _NOTHING - bits, bits)
-
-
-@triton.jit
-def _score(key: tl.tensor) -> tl.tensor:
-    return tl.where(key < 0, _NOTHING - key, key).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _registers(chunk: tl.tensor, VECTOR: tl.constexpr) -> tl.tuple:
-    """A chunk [ROWS, LANES·VECTOR] as VECTOR tensors [ROWS, LANES]."""
-    if VECTOR == 1:
-        parts = (chunk,)
-    elif VECTOR == 2:
-        first, second = tl.split(tl.reshape(chunk, (chunk.shape[0], chunk.shape[1] // 2, 2)))
-        parts = (first, second)
-    else:
-        even, odd = tl.split(tl.reshape(chunk, (chunk.shape[0], chunk.shape[1] // 4, 2, 2)))
-        first, third = tl.split(even)
-        second, fourth = tl.split(odd)
-        parts = (first, second, third, fourth)
-    return parts
-
-
-@triton.jit
 def lane_keys(
     scores: tl.tuple, real: tl.tuple, SIZE: tl.constexpr, SPAN: tl.constexpr, LANES: tl.constexpr, VECTOR: tl.constexpr
 ) -> tl.tuple:
@@ -125,7 +87,7 @@ def lane_keys(
     first = lane // SPAN * SIZE + lane % SPAN * VECTOR
     keys, experts = (), ()
     for chunk in tl.static_range(len(scores)):
-        keys += _registers(tl.where(real[chunk], _key(scores[chunk]), _NOTHING), VECTOR)
+        keys += registers(tl.where(real[chunk], order_key(scores[chunk]), _NOTHING), VECTOR)
         for offset in tl.static_range(VECTOR):
             experts += (first + (chunk * SPAN * VECTOR + offset),)
     return keys, experts
@@ -145,7 +107,8 @@ def keep_best_groups(
     peak = tl.max(best, 2, keep_dims=True)
     runner_up = tl.max(tl.where(best == peak, second, best), 2, keep_dims=True)
     runner_up = tl.where(tl.sum((best == peak).to(tl.int32), 2, keep_dims=True) > 1, peak, runner_up)
-    total = tl.reshape(tl.broadcast_to(_key(_score(peak) + _score(runner_up)), best.shape), (ROWS, LANES))
+    total = order_key(from_order_key(peak) + from_order_key(runner_up))
+    total = tl.reshape(tl.broadcast_to(total, best.shape), (ROWS, LANES))
 
     group = tl.arange(0, LANES)[None, :] // SPAN
     total = tl.where(group < GROUPS, total, _NOTHING)
@@ -153,7 +116,7 @@ def keep_best_groups(
         leading = total == tl.max(total, 1, keep_dims=True)
         total = tl.where(group == tl.min(tl.where(leading, group, _NO_EXPERT), 1, keep_dims=True), _NOTHING, total)
     # A minimum, so that padding stays below every expert.
-    ceiling = tl.where(total == _NOTHING, _NO_EXPERT, _key(tl.full((1, 1), -float("inf"), tl.float32)))
+    ceiling = tl.where(total == _NOTHING, _NO_EXPERT, order_key(tl.full((1, 1), -float("inf"), tl.float32)))
     kept = ()
     for depth in tl.static_range(len(keys)):
         kept += (tl.minimum(keys[depth], ceiling),)

@@ -4,6 +4,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from nnkit.kernels.triton.device import own_rows
 from nnkit.kernels.triton.launch import cdiv
 from nnkit.kernels.triton.moe.selection import (
     SLOTS,
@@ -11,7 +12,6 @@ from nnkit.kernels.triton.moe.selection import (
     chunk_columns,
     lane_keys,
     load_chunks,
-    own_tokens,
     row_options,
 )
 
@@ -30,7 +30,7 @@ def _topk_gate(
     CHUNKS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    token, exists = own_tokens(tokens, ROWS)
+    token, exists = own_rows(tokens, ROWS)
     columns, real = chunk_columns(GROUPS, SIZE, SPAN, LANES, VECTOR, CHUNKS)
     scores = load_chunks(scores_ptr + token * (GROUPS * SIZE), columns, real)
     keys, experts = lane_keys(scores, real, SIZE, SPAN, LANES, VECTOR)

@@ -1,0 +1,157 @@
+"""The sampler: a top-k narrows each row where it can, and then one kernel filters what is left and draws."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from nnkit.kernels.triton.device import own_rows
+from nnkit.kernels.triton.launch import ASSERTING, cdiv, power_of_two, rows_per_program
+from nnkit.kernels.triton.topk.cuts import best_logit, find_cut, mass, mass_above, tempered
+from nnkit.kernels.triton.topk.draw import column_past, split_mix, total_weight
+from nnkit.kernels.triton.topk.select import Outputs
+from nnkit.kernels.triton.topk.topk import select_from_any_length
+from nnkit.kernels.triton.topk.window import as_rows
+
+# For rows up to each width: bits of a cut per pass, columns in a search's tile and in a draw's, and warps.
+TILES = {128: (2, 128, 128, 1), 512: (2, 512, 512, 1), 4096: (2, 1024, 1024, 4), 2**22: (2, 2048, 8192, 16)}
+
+
+@triton.jit
+def _setting(settings_ptr: tl.tensor, setting: float, row: tl.tensor) -> tl.tensor:
+    return tl.full(row.shape, setting, tl.float32) if settings_ptr is None else tl.load(settings_ptr + row)
+
+
+@triton.jit(do_not_specialize=["most", "rows"])
+def _filter_and_draw(
+    logits_ptr: tl.tensor,
+    candidates_ptr: tl.tensor,
+    top_ks_ptr: tl.tensor,
+    temperatures_ptr: tl.tensor,
+    top_ps_ptr: tl.tensor,
+    min_ps_ptr: tl.tensor,
+    temperature: float,
+    top_p: float,
+    min_p: float,
+    seeds_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    logprobs_ptr: tl.tensor,
+    most: int,
+    rows: int,
+    width: int,
+    ROWS: tl.constexpr,
+    DIGIT: tl.constexpr,
+    SEARCH: tl.constexpr,
+    DRAW: tl.constexpr,
+) -> None:
+    number, exists = own_rows(rows, ROWS)
+    row = (logits_ptr + number * width, tl.full((), width, tl.int32))
+    temperature = _setting(temperatures_ptr, temperature, number)
+    top_p, min_p = _setting(top_ps_ptr, top_p, number), _setting(min_ps_ptr, min_p, number)
+    top_k = tl.full(number.shape, most, tl.int64) if top_ks_ptr is None else tl.load(top_ks_ptr + number)
+    tl.device_assert(top_k >= 1, "top_k: expected at least 1")
+    tl.device_assert(top_k <= most, "top_k: expected at most the module's top_k")
+    if temperatures_ptr is not None:
+        finite = (temperature >= 0) & (temperature < float("inf"))
+        tl.device_assert(finite, "temperature: expected finite numbers of at least 0")
+    tl.device_assert((top_p >= 0) & (top_p <= 1), "top_p: expected numbers from 0 to 1")
+    tl.device_assert((min_p >= 0) & (min_p <= 1), "min_p: expected numbers from 0 to 1")
+    temperature, top_p, min_p = temperature.to(tl.float32), top_p.to(tl.float32), min_p.to(tl.float32)
+
+    best = best_logit(row, SEARCH)
+    shape, greedy = (best, tl.div_rn(1.0, tl.minimum(temperature, 2.0**126))), temperature == 0
+    # All above the cut are kept, and the first `ties` of those that equal it.
+    cut, ties = tl.where(greedy, best, -float("inf")), tl.full(number.shape, 1.0, tl.float32)
+    limited = (top_k < width) & (temperature > 0)
+    if tl.max(limited.to(tl.int32)) > 0:
+        found, above = find_cut(row, None, top_k.to(tl.float32), DIGIT, SEARCH)
+        cut, ties = tl.where(limited, found, cut), tl.where(limited, top_k.to(tl.float32) - above, ties)
+    limited = (top_p < 1) & (temperature > 0)
+    if tl.max(limited.to(tl.int32)) > 0:
+        # The best token's mass is 1, so it is always kept.
+        wanted = tl.maximum(top_p * (mass_above(row, shape, cut, SEARCH) + ties * mass(cut, shape)), 1.0)
+        found, above = find_cut(row, shape, wanted, DIGIT, SEARCH)
+        count = tl.ceil(tl.div_rn(wanted - above, tl.maximum(mass(found, shape), 2.0**-100)))
+        tighter = limited & ((found > cut) | ((found == cut) & (count < ties)))
+        cut, ties = tl.where(tighter, found, cut), tl.where(tighter, tl.minimum(count, width), ties)
+    last = tl.zeros(number.shape, tl.int32)
+    if tl.max(cut) > -float("inf"):
+        last = column_past(row, None, (cut,), ties - 1, DRAW)
+
+    kept = (cut, last, tl.minimum(tl.log(min_p), 0.0))
+    total = total_weight(row, shape, kept, DRAW)
+    bits = split_mix(tl.load(seeds_ptr + number).to(tl.int64).to(tl.uint64))
+    if positions_ptr is not None:
+        bits = split_mix(bits ^ tl.load(positions_ptr + number).to(tl.int64).to(tl.uint64))
+    column = column_past(row, shape, kept, tl.umulhi(bits << 1, total.to(tl.uint64)), DRAW)
+
+    # A row of nothing but -inf and NaN has no weight.
+    drawn = exists & (total > 0)
+    logit = tl.load(row[0] + column, drawn).to(tl.float32)
+    logprob = tempered(logit, shape) - tl.log(total.to(tl.float32) * 2.0**-40)
+    if candidates_ptr is not None:
+        column = tl.load(candidates_ptr + number * width + column, drawn)
+    tl.store(ids_ptr + number, tl.where(drawn, column, 0), exists)
+    tl.store(logprobs_ptr + number, tl.where(drawn, logprob, -float("inf")), exists)
+
+
+@functools.cache
+def _options(width: int) -> dict[str, Any]:
+    digit, search, draw, warps = next(tile for most, tile in TILES.items() if width <= most)
+    if triton.knobs.runtime.interpret:
+        # Its time goes by steps, whatever their size.
+        search, draw = min(width, 2**15), min(width, 2**13)
+    return {"DIGIT": digit, "SEARCH": search, "DRAW": draw, "num_warps": warps, **ASSERTING}
+
+
+def sample(
+    logits: Tensor,
+    most: int | None,
+    top_ks: Tensor | None,
+    temperatures: Tensor | None,
+    top_ps: Tensor | None,
+    min_ps: Tensor | None,
+    temperature: float,
+    top_p: float,
+    min_p: float,
+    seeds: Tensor,
+    positions: Tensor | None,
+    narrow_first: bool,
+    ids: Tensor,
+    logprobs: Tensor,
+) -> None:
+    count, candidates = ids.numel(), None
+    if most is not None and narrow_first:
+        candidates, rows = logits.new_empty((count, most), dtype=torch.int32), logits.new_empty(count, most)
+        select_from_any_length(as_rows(logits), None, None, "skip", Outputs(candidates, rows))
+    elif logits.is_contiguous() and logits.data_ptr() % 16 == 0:
+        rows = logits
+    else:
+        # Another alignment would compile anew, and sum in another order.
+        rows = logits.clone(memory_format=torch.contiguous_format)
+    width = rows.shape[-1]
+    together = rows_per_program(count, power_of_two(width))
+    _filter_and_draw[(cdiv(count, together),)](
+        rows,
+        candidates,
+        top_ks,
+        temperatures,
+        top_ps,
+        min_ps,
+        temperature,
+        top_p,
+        min_p,
+        seeds,
+        positions,
+        ids,
+        logprobs,
+        min(most or 2**63, 2**63 - 1),
+        count,
+        width,
+        together,
+        **_options(power_of_two(width)),
+    )

@@ -1,0 +1,72 @@
+"""Reorders a selection from ascending indices to descending values. Ties and fills keep their order."""
+
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from nnkit.kernels.triton.device import order_key, own_rows
+from nnkit.kernels.triton.launch import cdiv, rows_per_program
+from nnkit.kernels.triton.topk.select import Outputs
+from nnkit.kernels.triton.topk.window import Rows, row_range
+
+# Slots that a warp takes.
+SLOTS_PER_WARP = 128
+
+
+@triton.jit
+def _ascending(keys: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """A bitonic sort of each row. `tl.sort` is one too, but takes the interpreter seconds for a hundred keys."""
+    slot = tl.arange(0, keys.shape[1])[None, :]
+    for level in tl.static_range(LEVELS):
+        for step in tl.static_range(level, -1, -1):
+            pairs = tl.reshape(keys, (keys.shape[0], keys.shape[1] >> step + 1, 2, 1 << step))
+            other = tl.reshape(tl.sum(pairs, 2, keep_dims=True) - pairs, keys.shape)
+            keeps_lower = (slot >> step ^ slot >> level + 1) & 1 == 0
+            keys = tl.where((keys < other) == keeps_lower, keys, other)
+    return keys
+
+
+@triton.jit(do_not_specialize=["rows", "length", "k"])
+def _sort_selection(
+    indices_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    sorted_indices_ptr: tl.tensor,
+    sorted_values_ptr: tl.tensor,
+    sorted_positions_ptr: tl.tensor,
+    begin_ptr: tl.tensor,
+    end_ptr: tl.tensor,
+    rows: int,
+    length: int,
+    k: int,
+    ROWS: tl.constexpr,
+    LEVELS: tl.constexpr,
+) -> None:
+    row, exists = own_rows(rows, ROWS)
+    begin, end = row_range(begin_ptr, end_ptr, row, length)
+    slot = tl.arange(0, 2**LEVELS)[None, :]
+    real = slot < tl.minimum(end - begin, k)
+    value = tl.load(values_ptr + row * k + slot, real)
+    # The slot rides in the key's lowest 12 bits.
+    if value.dtype == tl.float32:
+        key = tl.where(real, -order_key(value), 2**31 - 1).to(tl.int64) << 12
+    else:
+        bits = value.to(tl.int16, bitcast=True).to(tl.int32)
+        key = tl.where(real, tl.where(bits < 0, bits + 2**15, -bits), 2**15) << 12
+    source = row * k + (_ascending(key | slot, LEVELS) & 4095)
+    target, mask = row * k + slot, exists & (slot < k)
+    tl.store(sorted_indices_ptr + target, tl.load(indices_ptr + source, mask), mask)
+    if sorted_values_ptr is not None:
+        tl.store(sorted_values_ptr + target, tl.load(values_ptr + source, mask), mask)
+    if positions_ptr is not None:
+        tl.store(sorted_positions_ptr + target, tl.load(positions_ptr + source, mask), mask)
+
+
+def sort_selection(source: Outputs, target: Outputs, rows: Rows, begin: Tensor | None, end: Tensor | None) -> None:
+    k = source.indices.shape[-1]
+    levels = max((k - 1).bit_length(), 5)
+    together = rows_per_program(rows.height, 2**levels)
+    warps = min(cdiv(2**levels, SLOTS_PER_WARP), 16)
+    _sort_selection[(cdiv(rows.height, together),)](
+        *source[:3], *target[:3], begin, end, rows.height, rows.length, k, together, levels, num_warps=warps
+    )

@@ -1,0 +1,64 @@
+"""topk: rows too long for one selection are first narrowed to their k best groups of neighbours.
+
+A value outside those groups loses to k maxima, each larger than it or equal and earlier. So the result is
+exact, ties included, and no step depends on what the values are. The best groups are a top-k of their own.
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from nnkit.kernels.triton.launch import power_of_two
+from nnkit.kernels.triton.topk.maxima import group_maxima
+from nnkit.kernels.triton.topk.select import CAPACITY, Outputs, select
+from nnkit.kernels.triton.topk.sort import sort_selection
+from nnkit.kernels.triton.topk.window import Rows, as_rows
+
+
+@functools.cache
+def _group(length: int, k: int) -> int:
+    """Makes about as many maxima as candidates, for the least work on both. The arguments are powers of two."""
+    return max(min(power_of_two(math.isqrt(length // k - 1) + 1), CAPACITY // k, 64), 8)
+
+
+def select_from_any_length(rows: Rows, begin: Tensor | None, end: Tensor | None, nan: str, outputs: Outputs) -> None:
+    length, k = rows.places, outputs.indices.shape[-1]
+    groups, group = None, 0
+    if length > CAPACITY:
+        group = _group(power_of_two(length), power_of_two(k))
+        groups = rows.base.new_empty((rows.height, k), dtype=torch.int32)
+        maxima = group_maxima(rows, begin, end, group, skip_nan=nan == "skip")
+        select_from_any_length(maxima, None, None, "highest", Outputs(groups))
+    select(rows, begin, end, groups, group, nan, outputs)
+
+
+def topk_forward(
+    input: Tensor,
+    begin: Tensor | None,
+    end: Tensor | None,
+    offset: Tensor | None,
+    indices: Tensor,
+    abort: bool,
+    by_value: bool,
+    index_fill: int,
+    value_fill: float,
+    with_values: bool,
+    with_positions: bool,
+    values: Tensor,
+    positions: Tensor,
+) -> None:
+    rows, nan = as_rows(input), "abort" if abort else "mark"
+    outputs = Outputs(
+        indices, values if with_values else None, positions if with_positions else None, offset, index_fill, value_fill
+    )
+    if not by_value:
+        return select_from_any_length(rows, begin, end, nan, outputs)
+    unsorted = outputs._replace(
+        indices=torch.empty_like(indices),
+        values=input.new_empty(indices.shape),
+        positions=torch.empty_like(positions) if with_positions else None,
+    )
+    select_from_any_length(rows, begin, end, nan, unsorted)
+    sort_selection(unsorted, outputs, rows, begin, end)

@@ -1,0 +1,87 @@
+"""Reads any stretch of any row in aligned vectors of 16 bytes.
+
+A row's window starts at the vector that holds its first entry. Places count from there, and the entries
+are those from `lead` up to `stop`. A window is the tuple (pointer, lead, stop).
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+from nnkit.kernels.triton.device import registers
+
+
+class Rows(NamedTuple):
+    """Rows of adjacent values. The first starts `shift` values into `base`, which is aligned."""
+
+    base: Tensor
+    shift: int
+    stride: int
+    length: int
+    height: int
+
+    @property
+    def places(self) -> int:
+        """The most that a window can have."""
+        vector = 16 // self.base.element_size()
+        return self.length + (vector - 1 if self.stride % vector else self.shift)
+
+
+def as_rows(input: Tensor) -> Rows:
+    """The rows of input [..., N]. Neither their distance nor their alignment calls for a copy."""
+    base = input if input.ndim == 2 else input.reshape(-1, input.shape[-1])
+    shift = base.data_ptr() % 16 // base.element_size()
+    if base.stride(1) != 1 or shift > base.storage_offset():
+        base, shift = base.clone(memory_format=torch.contiguous_format), 0
+    height, length = base.shape
+    aligned = base.as_strided((1,), (1,), base.storage_offset() - shift) if shift else base
+    return Rows(aligned, shift, base.stride(0), length, height)
+
+
+@triton.jit
+def row_range(begin_ptr: tl.tensor, end_ptr: tl.tensor, row: tl.tensor, length: int) -> tl.tuple:
+    """A row's `begin` and `end`, clamped to what exists."""
+    begin, end = tl.zeros(row.shape, tl.int32), tl.zeros(row.shape, tl.int32) + length
+    if end_ptr is not None:
+        given_end = tl.load(end_ptr + row)
+        end = tl.minimum(tl.maximum(given_end, 0), end).to(tl.int32)
+        tl.device_assert(end == given_end, "end: expected 0 <= end <= the rows' length")
+    if begin_ptr is not None:
+        given_begin = tl.load(begin_ptr + row)
+        begin = tl.minimum(tl.maximum(given_begin, 0), end).to(tl.int32)
+        tl.device_assert(begin == given_begin, "begin: expected 0 <= begin <= end")
+    return begin, end
+
+
+@triton.jit
+def open_window(base_ptr: tl.tensor, row_start: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.tuple:
+    VECTOR: tl.constexpr = 128 // base_ptr.dtype.element_ty.primitive_bitwidth
+    first = row_start + begin
+    lead = (first & VECTOR - 1).to(tl.int32)
+    # The product shows the compiler that the pointer is aligned.
+    return base_ptr + (first >> (3 if VECTOR == 8 else 2)) * VECTOR, lead, lead + end - begin
+
+
+@triton.jit
+def last_vector(window: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
+    """The vector [ROWS, 1, 4] that `stop` cuts. Read whole, it could pass the end of the tensor."""
+    pointer, _, stop = window
+    start, part = stop & -(128 // BITS), tl.arange(0, 4)[None, None, :]
+    pointer = pointer.to(tl.pointer_type(tl.uint16 if BITS == 16 else tl.int32)) + start
+    vector = tl.zeros((stop.shape[0], 1, 4), tl.int32)
+    for i in tl.static_range(128 // BITS - 1):
+        bits = tl.load(pointer + i, start + i < stop, other=0).to(tl.int32) << (i * BITS % 32)
+        vector |= tl.where(part == i * BITS // 32, bits[:, :, None], 0)
+    return vector
+
+
+@triton.jit
+def load_vectors(window: tl.tuple, last: tl.tensor, start: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
+    """The vectors at places `start` [ROWS, n], as four int32 tensors. Places that are no entries hold anything."""
+    pointer, _, stop = window
+    pointer = pointer.to(tl.pointer_type(tl.int32)) + (start >> (3 if BITS == 16 else 2)) * 4
+    vectors = tl.load(pointer[:, :, None] + tl.arange(0, 4), (start + 128 // BITS <= stop)[:, :, None], other=last)
+    return registers(tl.reshape(vectors, (start.shape[0], 4 * start.shape[1])), 4)
