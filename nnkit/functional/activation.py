@@ -1,11 +1,15 @@
-"""Gated activations."""
+"""Activations."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from nnkit.functional import _checks as check
+from nnkit.functional._formats import to_e4m3
 from nnkit.functional._precision import compute_dtype
+
+# A scale and its reciprocal are both normal float32 numbers.
+_MIN_SCALE, _MAX_SCALE = 2.0**-126, 2.0**126
 
 
 def check_limit(limit: float | None) -> None:
@@ -13,12 +17,31 @@ def check_limit(limit: float | None) -> None:
         check.number("limit", limit)
 
 
-def check_silu_and_mul(x: Tensor, limit: float | None, out_dtype: torch.dtype | None) -> None:
+def check_gate_and_up(x: Tensor) -> None:
     check.tensor("x", x, (..., "2·width"))
     if x.shape[-1] % 2:
         raise ValueError(f"x: expected an even last dimension, got shape {list(x.shape)}")
+
+
+def check_silu_and_mul(x: Tensor, limit: float | None, out_dtype: torch.dtype | None) -> None:
+    check_gate_and_up(x)
     check_limit(limit)
     check.choice("out_dtype", out_dtype, (None, *check.FLOATS))
+
+
+def check_scaled_silu_and_mul(x: Tensor, scale: Tensor | float, out_dtype: torch.dtype) -> None:
+    check_gate_and_up(x)
+    if isinstance(scale, Tensor):
+        check.tensor("scale", scale, (...,), dtypes=check.WIDE_FLOATS, device=x.device)
+        if scale.numel() != 1:
+            raise ValueError(f"scale: expected shape [] or another with one element, got {list(scale.shape)}")
+    else:
+        check.number("scale", scale, low=_MIN_SCALE, high=_MAX_SCALE)
+    check.choice("out_dtype", out_dtype, (check.FP8, *check.FLOATS))
+
+
+def check_gelu_fast(x: Tensor) -> None:
+    check.tensor("x", x, (...,))
 
 
 def silu_and_mul(x: Tensor, limit: float | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
@@ -31,3 +54,21 @@ def silu_and_mul(x: Tensor, limit: float | None = None, out_dtype: torch.dtype |
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return (F.silu(gate) * up).to(out_dtype or x.dtype)
+
+
+def scaled_silu_and_mul(x: Tensor, scale: Tensor | float, out_dtype: torch.dtype = torch.float8_e4m3fn) -> Tensor:
+    """SiLU(gate)·up/scale [..., d], from x [..., 2d] = [gate, up]. It has no gradient.
+
+    `scale` is a positive number, or a float32 tensor of one element. FP8 saturates at ±448, and NaN stays NaN.
+    """
+    check_scaled_silu_and_mul(x, scale, out_dtype)
+    product = silu_and_mul(x.detach(), None, compute_dtype(x))
+    divisor = scale.detach().reshape(()) if isinstance(scale, Tensor) else product.new_full((), scale)
+    scaled = product * divisor.to(product.dtype).reciprocal()
+    return to_e4m3(scaled) if out_dtype == check.FP8 else scaled.to(out_dtype)
+
+
+def gelu_fast(x: Tensor) -> Tensor:
+    """½x·(1 + tanh(√(2/π)·(x + 0.044715·x³))), for x of any shape."""
+    check_gelu_fast(x)
+    return F.gelu(x.to(compute_dtype(x)), approximate="tanh").to(x.dtype)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nnkit.functional import _checks as check
+from nnkit.functional._formats import from_e8m0
 from nnkit.functional._precision import compute_dtype
 from nnkit.functional._values import checked_ids
 from nnkit.functional.hash import MAX_ROWS
@@ -47,9 +48,7 @@ def engram_lookup(rows: Tensor, table: Tensor, scales: Tensor | None = None, spa
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     """float32 from FP8 codes [R, W]. Each 32 in a row share a byte b of `scales`: 2^(b − 127), or NaN for 255."""
-    bits = scales.int()
-    factors = (bits << 23).where(bits > 0, 1 << 22).view(torch.float32).where(bits < 255, torch.nan)
-    return codes.float() * factors.repeat_interleave(SCALE_GROUP, 1)[:, : codes.shape[1]]
+    return codes.float() * from_e8m0(scales).repeat_interleave(SCALE_GROUP, 1)[:, : codes.shape[1]]
 
 
 class _Lookup(torch.autograd.Function):

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import store, tile_rows
 from nnkit.kernels.triton.launch import ASSERTING, Tile, cdiv, loop_count, row_tile
+from nnkit.kernels.triton.quant.formats import from_e4m3, from_e8m0
 
 _GROUP = 32
 # Enough reads in flight to fill the bus, on few enough multiprocessors to leave the rest to the layers before.
@@ -45,20 +46,6 @@ def _lookup(
         tl.device_assert(valid, "rows: expected ids from 0 to num_rows - 1")
 
 
-@triton.jit
-def _from_e4m3(codes: tl.tensor) -> tl.tensor:
-    """Through float16, whose exponent bias is 8 more. GPUs before Ada have no instruction for it."""
-    bits = codes.to(tl.int8, bitcast=True).to(tl.int16)
-    value = ((bits << 7) & ~0x4000).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-    return tl.where(tl.abs(value) > 448.0, float("nan"), value)
-
-
-@triton.jit
-def _from_e8m0(scales: tl.tensor) -> tl.tensor:
-    bits = scales.to(tl.int32)
-    return tl.where(bits == 0, 1 << 22, tl.where(bits == 255, 0x7FC00000, bits << 23)).to(tl.float32, bitcast=True)
-
-
 @triton.jit(do_not_specialize=["lookups", "steps", "last_row"])
 def _lookup_fp8(
     rows_ptr: tl.tensor,
@@ -82,7 +69,7 @@ def _lookup_fp8(
         source, target = row * GROUPS + group % GROUPS, target * GROUPS + group % GROUPS
         codes = tl.load(table_ptr + source * COLUMNS + column, live & valid, other=0)
         scales = tl.load(scales_ptr + source, live & valid, other=0)
-        store(out_ptr + target * COLUMNS + column, _from_e4m3(codes) * _from_e8m0(scales), live)
+        store(out_ptr + target * COLUMNS + column, from_e4m3(codes) * from_e8m0(scales), live)
         tl.device_assert(valid, "rows: expected ids from 0 to num_rows - 1")
 
 

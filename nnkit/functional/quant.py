@@ -1,0 +1,93 @@
+"""Quantisation in groups along the last dimension, to FP8 or MXFP4. Nothing here has a gradient."""
+
+import torch
+from torch import Tensor
+
+from nnkit.functional import _checks as check
+from nnkit.functional._formats import E2M1_MAX, E4M3_MAX, E8M0_NAN, from_e2m1, from_e8m0, to_e2m1, to_e4m3, to_e8m0
+from nnkit.functional._precision import compute_dtype
+from nnkit.functional.activation import check_gate_and_up, check_limit, silu_and_mul
+
+GROUP_SIZES = (32, 64, 128)
+# Keeps the scale of a group of zeros, and its reciprocal, finite.
+MIN_AMAX = 1e-10
+
+
+def _check_settings(width: int, group_size: int, fmt: str, scale_layout: str) -> None:
+    check.integer("group_size", group_size)
+    check.choice("group_size", group_size, GROUP_SIZES)
+    if width % group_size:
+        raise ValueError(f"group_size: expected a divisor of the quantised width {width}, got {group_size}")
+    check.choice("fmt", fmt, ("fp8", "mxfp4"))
+    check.choice("scale_layout", scale_layout, ("row", "column"))
+
+
+def check_quantize(x: Tensor, group_size: int, fmt: str, scale_layout: str) -> None:
+    check.tensor("x", x, (..., "width"))
+    _check_settings(x.shape[-1], group_size, fmt, scale_layout)
+
+
+def check_silu_and_mul_quant(x: Tensor, group_size: int, fmt: str, limit: float | None, scale_layout: str) -> None:
+    check_gate_and_up(x)
+    _check_settings(x.shape[-1] // 2, group_size, fmt, scale_layout)
+    check_limit(limit)
+
+
+def unpacked_width(data: Tensor) -> int:
+    return data.shape[-1] * (2 if data.dtype == torch.uint8 else 1)
+
+
+def check_dequantize(data: Tensor, scales: Tensor, out_dtype: torch.dtype) -> None:
+    check.tensor("data", data, (..., "width"), dtypes=(check.FP8, torch.uint8))
+    dtype = torch.uint8 if data.dtype == torch.uint8 else torch.float32
+    check.tensor("scales", scales, (*data.shape[:-1], "groups"), dtypes=(dtype,), device=data.device)
+    width, groups = unpacked_width(data), scales.shape[-1]
+    if not any(groups * size == width for size in GROUP_SIZES):
+        raise ValueError(
+            f"scales: expected shape [..., groups], a scale for every 32, 64 or 128 of the {width} values in a row, "
+            f"got {list(scales.shape)}"
+        )
+    check.choice("out_dtype", out_dtype, check.FLOATS)
+
+
+def quantize(x: Tensor, group_size: int = 128, fmt: str = "fp8", *, scale_layout: str = "row") -> tuple[Tensor, Tensor]:
+    """Data and scales [..., d/group_size] from x [..., d]. A group's amax is its largest size, at least 1e-10.
+
+    "fp8": float8_e4m3fn data [..., d], and float32 scales amax/448.
+    "mxfp4": uint8 data [..., d/2] of E2M1 pairs, and uint8 E8M0 scales, amax/6 rounded up to a power of two.
+    A group with a NaN or an infinity gets a NaN scale. With `scale_layout="column"` the scales' last
+    dimension is outermost in memory, as torch's block-scaled matrix product wants it.
+    """
+    check_quantize(x, group_size, fmt, scale_layout)
+    groups = x.detach().contiguous().to(compute_dtype(x)).unflatten(-1, (x.shape[-1] // group_size, group_size))
+    amax = groups.abs().amax(-1, keepdim=True).clamp(min=MIN_AMAX).float()
+    # Products with reciprocals have the same bits on every device. torch's division by a number does not.
+    if fmt == "fp8":
+        scales = (amax * (1 / E4M3_MAX)).where(amax.isfinite(), torch.nan)
+        data = to_e4m3(groups * scales.reciprocal())
+    else:
+        scales = to_e8m0(amax * (1 / E2M1_MAX))
+        data = to_e2m1((groups / from_e8m0(scales)).where(scales != E8M0_NAN, 0.0))
+    scales = scales.squeeze(-1)
+    if scale_layout == "column":
+        # `contiguous` would keep the strides of a dimension of size 1, which the product checks.
+        scales = scales.movedim(-1, 0).clone(memory_format=torch.contiguous_format).movedim(0, -1)
+    return data.flatten(-2), scales
+
+
+def silu_and_mul_quant(
+    x: Tensor, group_size: int = 128, fmt: str = "fp8", limit: float | None = None, *, scale_layout: str = "row"
+) -> tuple[Tensor, Tensor]:
+    """`quantize` of the unrounded `silu_and_mul(x, limit)`, from x [..., 2d] = [gate, up]."""
+    check_silu_and_mul_quant(x, group_size, fmt, limit, scale_layout)
+    return quantize(silu_and_mul(x.detach(), limit, compute_dtype(x)), group_size, fmt, scale_layout=scale_layout)
+
+
+def dequantize(data: Tensor, scales: Tensor, *, out_dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """The values [..., d] that `quantize`'s results stand for. Dtypes and shapes tell the format and group size."""
+    check_dequantize(data, scales, out_dtype)
+    data, scales = data.detach(), scales.detach()
+    values, factors = (from_e2m1(data), from_e8m0(scales)) if data.dtype == torch.uint8 else (data.float(), scales)
+    groups = values.unflatten(-1, (scales.shape[-1], values.shape[-1] // scales.shape[-1]))
+    wide = torch.promote_types(out_dtype, torch.float32)
+    return (groups.to(wide) * factors.unsqueeze(-1)).flatten(-2).to(out_dtype).contiguous()
