@@ -18,9 +18,12 @@ import torch
 
 from benchmarks import measure, suites, tables
 from benchmarks.contenders import CONTENDERS
+from benchmarks.grids import int4_tables, topk_tables
 from benchmarks.schedule import Job, Schedule
 
-_DISTRIBUTIONS = ("triton", "transformer_engine", "tile_kernels", "tilelang")
+_DISTRIBUTIONS = ("triton", "transformer_engine", "tile_kernels", "tilelang", "transformers")
+# Writing hundreds of results after each one would take longer than timing some of them.
+_SAVE_EVERY_S = 2
 
 
 def _positive(text: str) -> int:
@@ -89,7 +92,7 @@ def _save(run: dict[str, Any], path: Path) -> None:
 
 
 def _run(run: dict[str, Any], jobs: list[Job], options: argparse.Namespace) -> None:
-    start = time.monotonic()
+    start = saved = time.monotonic()
 
     def progress(job: Job, reply: dict[str, Any]) -> None:
         outcome = reply.get("error") or (f"{reply['elapsed_us']:.1f} µs" if "elapsed_us" in reply else "compiled")
@@ -104,7 +107,9 @@ def _run(run: dict[str, Any], jobs: list[Job], options: argparse.Namespace) -> N
             progress(job, result)
             record = run["workloads"].setdefault(job.workload.key, job.workload.record() | {"results": {}})
             record["results"][job.contender] = result
-            _save(run, options.out)
+            if time.monotonic() - saved > _SAVE_EVERY_S:
+                _save(run, options.out)
+                saved = time.monotonic()
 
 
 def main(suite: str, program: str, description: str | None) -> None:
@@ -117,10 +122,10 @@ def main(suite: str, program: str, description: str | None) -> None:
             print(key, *(job.contender for job in jobs if job.workload.key == key))
         return
     if options.device == "cuda" and not torch.cuda.is_available():
-        sys.exit(f"{program}: needs a CUDA device; --device cpu --tokens 8 --width 64 only checks that it runs")
+        sys.exit(f"{program}: needs a CUDA device; --device cpu --tokens 8 --width 128 only checks that it runs")
     for name in options.contenders or ():
         if not CONTENDERS[name].available(options.device):
-            sys.exit(f"{program}: {name} must be installed, and needs a CUDA device")
+            sys.exit(f"{program}: {name} must be installed" + CONTENDERS[name].needs_gpu * ", and needs a CUDA device")
 
     run: dict[str, Any] = {
         "suite": suite,
@@ -138,6 +143,8 @@ def main(suite: str, program: str, description: str | None) -> None:
         _run(run, jobs, options)
     except KeyboardInterrupt:
         sys.exit(f"{program}: interrupted; the results so far are in {options.out}")
-    print(tables.summary(run), f"Wrote {options.out}", sep="\n")
+    finally:
+        _save(run, options.out)
+    print(tables.summary(run), *topk_tables.findings(run), *int4_tables.findings(run), f"Wrote {options.out}", sep="\n")
     if any("error" in record["results"].get("nnkit", {}) for record in run["workloads"].values()):
         sys.exit(1)

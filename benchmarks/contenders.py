@@ -11,7 +11,7 @@ import torch
 
 import nnkit
 from benchmarks import untuned
-from benchmarks.peers import grouped_mm, tile_kernels, transformer_engine
+from benchmarks.peers import grouped_mm, int_mm, linear, tile_kernels, torch_topk, transformer_engine, warpers
 from benchmarks.workload import TRAINING, Step, Workload
 from tests.cases import CASES
 from tests.cases.case import Maker
@@ -26,16 +26,22 @@ class Contender:
     compiling: Callable[[], contextlib.AbstractContextManager[Any]] | None = contextlib.nullcontext
     # Its workloads are spread over at most this many processes.
     processes: int = 1
+    # The same for a grid, whose peers compile nothing and so leave more cores free.
+    grid_processes: int = 1
     # Workloads with the same value use the same kernels, so they go to the same process.
     kernels_of: Callable[[Workload], object] = lambda workload: workload.key
-    # A peer's package, which needs a GPU.
+    # A peer's package.
     package: str | None = None
+    needs_gpu: bool = False
 
     def available(self, device: str) -> bool:
-        return self.package is None or (device == "cuda" and importlib.util.find_spec(self.package) is not None)
+        installed = self.package is None or importlib.util.find_spec(self.package) is not None
+        return installed and (device == "cuda" or not self.needs_gpu)
 
 
 def _arguments(workload: Workload, device: torch.device) -> dict[str, Any]:
+    if workload.grid:
+        return workload.grid.inputs(workload, device)
     return CASES[workload.name].inputs(Maker((workload.tokens,), workload.dtype, device), **workload.sizes)
 
 
@@ -70,22 +76,29 @@ def _definition(workload: Workload, device: torch.device, compiled: bool = False
     return _case_step(_compiled(case.definition) if compiled else case.definition, workload, device)
 
 
-def _peer(adapter: Any, package: str, **settings: Any) -> Contender:
+def _peer(adapter: Any, package: str, needs_gpu: bool = True, **settings: Any) -> Contender:
     def step(workload: Workload, device: torch.device) -> Step:
         return adapter.step(workload, _arguments(workload, device))
 
-    return Contender(adapter.runs, step, kernels_of=_op_and_sizes, package=package, **settings)
+    return Contender(adapter.runs, step, kernels_of=_op_and_sizes, package=package, needs_gpu=needs_gpu, **settings)
 
 
 def _op_and_sizes(workload: Workload) -> object:
+    if workload.grid:
+        return workload.grid.kernels
     return "modules" if workload.build else workload.name, str(workload.sizes)
 
 
 CONTENDERS = {
-    "nnkit": Contender(lambda workload: True, _nnkit, processes=4, kernels_of=_op_and_sizes),
+    "nnkit": Contender(lambda workload: True, _nnkit, processes=4, grid_processes=8, kernels_of=_op_and_sizes),
     "transformer_engine": _peer(transformer_engine, "transformer_engine", compiling=untuned.triton_autotuners),
     "tile_kernels": _peer(tile_kernels, "tile_kernels", processes=4),
     "grouped_mm": _peer(grouped_mm, "torch", compiling=None),
+    # These two compile nothing, but their first calls load code, which is better done while nnkit compiles.
+    "torch_topk": _peer(torch_topk, "torch", needs_gpu=False),
+    "transformers": _peer(warpers, "transformers", needs_gpu=False),
+    "int_mm": _peer(int_mm, "torch", needs_gpu=False, compiling=None),
+    "linear": _peer(linear, "torch", needs_gpu=False, compiling=None),
     "compile": Contender(
         # The experts' definition is custom ops, which leave a compiler little to do.
         lambda workload: not (workload.build or workload.decoding or workload.name == "moe_experts"),

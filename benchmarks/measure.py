@@ -15,8 +15,16 @@ from benchmarks.workload import GRAPH, Step, Workload
 Call = Callable[[], object]
 
 _FLUSH_BYTES = 256 * 2**20
-_TIMING_US = 150_000
 _TURNS = 60
+
+
+class _Effort(NamedTuple):
+    timing_us: int
+    most_profiled: int
+    memory: bool
+
+
+_FULL, _BRIEF = _Effort(150_000, 15, memory=True), _Effort(30_000, 5, memory=False)
 
 
 class Activity(NamedTuple):
@@ -85,9 +93,9 @@ def _elapsed(call: Call, flush: Call, repeats: int) -> list[float]:
     return [1000 * start.elapsed_time(end) for start, end in events]
 
 
-def _repeats(call: Call, flush: Call) -> int:
+def _repeats(call: Call, flush: Call, effort: _Effort) -> int:
     """Warms the device up, and says how many calls fill the time allowed."""
-    repeats = int(min(100, _TIMING_US / max(1, min(_elapsed(call, flush, 2)))))
+    repeats = int(min(100, effort.timing_us / max(1, min(_elapsed(call, flush, 2)))))
     _elapsed(call, flush, repeats // 3)
     return max(9, repeats)
 
@@ -102,7 +110,7 @@ def _elapsed_time(call: Call, flush: Call, repeats: int, blocks: int) -> dict[st
 
 
 def _in_turns(call: Call, rival: Call, flush: Call) -> dict[str, Any]:
-    _repeats(rival, flush)
+    _repeats(rival, flush, _FULL)
     ours, theirs = zip(*([_elapsed(each, flush, 1)[0] for each in (call, rival)] for _ in range(_TURNS)), strict=True)
     return _quartiles(ours) | {"rival_elapsed_us": statistics.median(theirs)}
 
@@ -124,16 +132,16 @@ def _memory(step: Step) -> dict[str, int]:
     return {"peak_bytes": torch.cuda.max_memory_allocated() - before, "held_bytes": held}
 
 
-def _replay_time(step: Step, flush: Call) -> dict[str, Any]:
+def _replay_time(step: Step, flush: Call, effort: _Effort) -> dict[str, Any]:
     expected, graph = step(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = step()
     # A kernel that was launched on another stream is missing from the graph, which would look fast.
     for output in outputs:
-        output.fill_(torch.nan)
+        output.fill_(torch.nan if output.is_floating_point() else torch.iinfo(output.dtype).max)
     graph.replay()
     torch.testing.assert_close(outputs, expected)
-    return _elapsed_time(graph.replay, flush, _repeats(graph.replay, flush), 1)
+    return _elapsed_time(graph.replay, flush, _repeats(graph.replay, flush, effort), 1)
 
 
 def _host_time(call: Call) -> float:
@@ -148,15 +156,16 @@ def measure(workload: Workload, step: Step, device: torch.device) -> dict[str, A
         return {"elapsed_us": _host_time(step) / workload.blocks}
     # Autotuners choose in the first call.
     step()
-    flush = _flusher()
+    flush, effort = _flusher(), _BRIEF if workload.grid else _FULL
     if workload.mode == GRAPH:
-        return _replay_time(step, flush)
-    repeats = _repeats(step, flush)
+        return _replay_time(step, flush, effort)
+    repeats = _repeats(step, flush, effort)
     if workload.rival:
         elapsed = _in_turns(step, workload.rival(workload, device), flush)
     else:
         elapsed = _elapsed_time(step, flush, repeats, workload.blocks)
-    return elapsed | _kernel_time(step, flush, min(15, repeats // 3), workload.blocks) | _memory(step)
+    kernels = _kernel_time(step, flush, min(effort.most_profiled, repeats // 3), workload.blocks)
+    return elapsed | kernels | (_memory(step) if effort.memory else {})
 
 
 def copy_bandwidth(device: torch.device) -> float:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import chart, tables
+from benchmarks.grids import int4_tables, topk_tables
 
 _REGION = re.compile(r"(<!-- benchmarks:(\w+) -->\n).*?(<!-- /benchmarks:\2 -->)", re.DOTALL)
 
@@ -33,6 +34,8 @@ def rewrite(page: Path, runs: list[tables.Run]) -> None:
         "model": tables.model(runs),
         "experts": tables.experts(runs),
         "engram": tables.model(runs, "engram"),
+        **topk_tables.regions(runs),
+        **int4_tables.regions(runs),
     }
     marked = {match[2] for match in _REGION.finditer(text)}
     if not marked or not marked <= regions.keys():

@@ -55,7 +55,8 @@ def assign(jobs: list[Job], cores: int) -> list[tuple[str, int]]:
     for job in jobs:
         contender, seen = CONTENDERS[job.contender], groups.setdefault(job.contender, {})
         group = seen.setdefault(contender.kernels_of(job.workload), len(seen))
-        places.append((job.contender, group % min(contender.processes, max(1, cores // 2))))
+        processes = contender.grid_processes if job.workload.grid else contender.processes
+        places.append((job.contender, group % min(processes, max(1, cores // 2))))
     return places
 
 

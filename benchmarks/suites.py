@@ -8,11 +8,15 @@ from typing import Any
 import torch
 
 from benchmarks import large_tables, networks
+from benchmarks.grids import int4, topk
 from benchmarks.workload import FORWARD, GRAPH, STEP, TRAINING, Workload
 from tests.cases import CASES
 
 HEADLINES = ("mhc_block", "mhc_stack", "engram_gate", "sinkhorn_update")
 DECODING_TOKENS = (1, 32)
+GRIDS = {"topk": topk.workloads, "int4": int4.workloads}
+# The grids time these cases, so `ops` does not.
+IN_GRIDS = ("topk", "sample", "int4_gemm", "int4_linear")
 STACK_BLOCKS = 8
 STACKS: dict[str, dict[str, Any]] = {
     "mhc_stack": {},
@@ -25,6 +29,8 @@ def workloads(suite: str, tokens: int | None = None, width: int | None = None) -
     """A suite's workloads by key. `tokens` and `width` replace the full sizes."""
     if suite == "ops":
         listed: Iterable[Workload] = sorted([*_ops(tokens, width), *_lookups(tokens, width)], key=_rank)
+    elif suite in GRIDS:
+        listed = GRIDS[suite](tokens, width)
     elif suite == "engram":
         listed = [*_optimizer_steps(tokens or 2**24, width or 256), *_host_tables(tokens)]
     else:
@@ -52,7 +58,7 @@ def _of_case(case: Any, shape: Any, tokens: int, width: int | None, mode: str) -
 
 def _ops(tokens: int | None, width: int | None) -> Iterator[Workload]:
     for case in CASES.values():
-        for shape in case.shapes:
+        for shape in () if case.name in IN_GRIDS else case.shapes:
             decoding = shape.tokens <= max(DECODING_TOKENS)
             for mode in (FORWARD, GRAPH) if decoding else (TRAINING, FORWARD) if case.differentiable else (FORWARD,):
                 workload = _of_case(case, shape, shape.tokens if decoding else tokens or shape.tokens, width, mode)

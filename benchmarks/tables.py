@@ -13,6 +13,8 @@ TITLES = {
     "transformer_engine": "TransformerEngine",
     "tile_kernels": "TileKernels",
     "grouped_mm": "grouped_mm",
+    "torch_topk": "torch.topk",
+    "transformers": "transformers",
     "compile": "torch.compile",
     "eager": "eager",
 }
@@ -52,7 +54,7 @@ def figure(value: float | None, unit: float = 1) -> str:
     return "" if value is None else f"{value / unit:,.{0 if value / unit >= 100 else 1}f}"
 
 
-def _markdown(header: list[str], body: list[list[str]]) -> str:
+def markdown(header: list[str], body: list[list[str]]) -> str:
     """Columns with nothing in them are left out."""
     kept = [column for column in range(len(header)) if any(line[column] for line in body)]
     lines = [header, ["---"] * len(header), *body] if body else []
@@ -63,7 +65,7 @@ def _run_number(row: Row, runs: list[Run]) -> str:
     return str(row.number) if len(runs) > 1 else ""
 
 
-def _cell(row: Row, contender: str, metric: str, unit: float) -> str:
+def cell(row: Row, contender: str, metric: str, unit: float = 1) -> str:
     result, ours = row.result(contender), row.result("nnkit").get(metric)
     if metric not in result:
         return "failed" if "error" in result else ""
@@ -74,12 +76,12 @@ def _cell(row: Row, contender: str, metric: str, unit: float) -> str:
 def times(runs: list[Run], metric: str) -> str:
     body = []
     for row in rows(runs, "ops"):
-        cells = [_cell(row, contender, metric, 1) for contender in TITLES]
+        cells = [cell(row, contender, metric) for contender in TITLES]
         ours, floor = row.result("nnkit").get(metric), row.floor_us
         reached = f"{floor / ours:.0%}" if floor and ours else ""
         if any(cells):
             body.append([*row.label, figure(floor), reached, *cells, _run_number(row, runs)])
-    return _markdown(["µs", "shape", "pass", "floor", "floor ÷ nnkit", *TITLES.values(), "run"], body)
+    return markdown(["µs", "shape", "pass", "floor", "floor ÷ nnkit", *TITLES.values(), "run"], body)
 
 
 def memory(runs: list[Run]) -> str:
@@ -87,11 +89,11 @@ def memory(runs: list[Run]) -> str:
     for row in rows(runs, "ops"):
         # A stack's peak is that of all its blocks, so it has no counterpart in a lone block's.
         blocks = row.workload["blocks"]
-        cells = [_cell(row, name, "peak_bytes", 2**20) if name in row.workload["results"] else "" for name in TITLES]
+        cells = [cell(row, name, "peak_bytes", 2**20) if name in row.workload["results"] else "" for name in TITLES]
         if any(cells) and not row.workload["decoding"]:
             name = row.workload["name"] + (f", {blocks} blocks" if blocks > 1 else "")
             body.append([name, *row.label[1:], *cells, _run_number(row, runs)])
-    return _markdown(["MiB", "shape", "pass", *TITLES.values(), "run"], body)
+    return markdown(["MiB", "shape", "pass", *TITLES.values(), "run"], body)
 
 
 def experts(runs: list[Run]) -> str:
@@ -102,10 +104,10 @@ def experts(runs: list[Run]) -> str:
             rates = [
                 figure(flops / spent, 1e6) if (spent := row.result(name).get("elapsed_us")) else "" for name in names
             ]
-            kept = [_cell(row, name, "held_bytes", 2**20) for name in names]
+            kept = [cell(row, name, "held_bytes", 2**20) for name in names]
             body.append([row.label[1], *rates, *kept, _run_number(row, runs)])
     header = ["shape", *(f"{name}, {unit}" for unit in ("TFLOP/s", "MiB held") for name in names), "run"]
-    return _markdown(header, body)
+    return markdown(header, body)
 
 
 def model(runs: list[Run], suite: str = "model") -> str:
@@ -119,13 +121,13 @@ def model(runs: list[Run], suite: str = "model") -> str:
             both = metric in result and metric in plain
             ratio = result[metric] / plain[metric] if both else 0
             cost = "" if not both else f" ({ratio - 1:+.1%})" if ratio < 2 else f" ({ratio:.1f}×)"
-            cells.append(_cell(row, "nnkit", metric, 1000) + cost)
+            cells.append(cell(row, "nnkit", metric, 1000) + cost)
         cells.append(figure(result.get("peak_bytes"), 2**20))
         name = row.label[0] + (", training" if row.workload["mode"] == STEP else "")
         held = figure(result.get("held_bytes"), 2**20) if suite == "model" else ""
         body.append([name, row.label[1], *cells, held, _run_number(row, runs)])
     header = ["workload", "shape", "elapsed, ms", "kernels, ms", "peak, MiB", "held after forward, MiB", "run"]
-    return _markdown(header, body)
+    return markdown(header, body)
 
 
 def setups(runs: list[Run]) -> str:
@@ -134,7 +136,7 @@ def setups(runs: list[Run]) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items() if version)
         command = "`" + run["command"].replace("|", r"\|") + "`"
         body.append([str(number), run["card"], figure(run["copy_bytes_per_s"], 1e9), versions, command, run["date"]])
-    return _markdown(["run", "card", "copy, GB/s", "versions", "command", "date"], body)
+    return markdown(["run", "card", "copy, GB/s", "versions", "command", "date"], body)
 
 
 def summary(run: Run) -> str:
@@ -153,6 +155,8 @@ def summary(run: Run) -> str:
                 errors.setdefault(f"{contender}: {result['error']}", []).append(label)
             elif run["suite"] != "ops" and "peak_bytes" in result:
                 cells += [f"{kind} {figure(result[f'{kind}_bytes'], 2**20)} MiB" for kind in ("peak", "held")]
+            elif "weight_bytes" in result:
+                cells.append(f"weights {figure(result['weight_bytes'], 2**20)} MiB")
         lines.append(f"{label}: {'  '.join(cells)}")
     lines += [f"FAILED {error} ({len(labels)}, first {labels[0]})" for error, labels in errors.items()]
     return "\n".join(lines)

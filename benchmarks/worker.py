@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import traceback
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,11 +19,14 @@ def _perform(action: str, contender: Contender, workload: Workload, device: torc
     torch.manual_seed(0)
     try:
         if action == "measure":
-            return measure.measure(workload, contender.step(workload, device), device)
+            step = contender.step(workload, device)
+            return measure.measure(workload, step, device) | step.facts
         assert contender.compiling is not None
         if workload.mode == STEP:
             # Its own warm-up compiles what it needs, and is too long to run twice.
             return {}
+        if workload.grid:
+            workload = replace(workload, tokens=workload.grid.compile_tokens)
         with contender.compiling():
             contender.step(workload, device)()
         return {}

@@ -1,11 +1,11 @@
 """What is measured: a workload names a problem, and a step is one contender's way to run it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tests.harness import tensors_in, upstream
 
@@ -18,6 +18,8 @@ class Step:
     def __init__(self, forward: Callable[[], Any], leaves: Sequence[Tensor] = ()) -> None:
         self._forward, self._leaves = forward, [leaf.requires_grad_() for leaf in leaves]
         self._incoming = upstream(self.forward()) if leaves else []
+        # Recorded beside its times.
+        self.facts: dict[str, int] = {}
 
     def forward(self) -> list[Tensor]:
         with torch.set_grad_enabled(bool(self._leaves)):
@@ -31,6 +33,37 @@ class Step:
         return torch.autograd.grad(outputs, self._leaves, self._incoming, allow_unused=True)
 
 
+def layer_step(layer: nn.Module, x: Tensor) -> Step:
+    """A forward pass, which also records the size of the layer's state dict."""
+    step = Step(lambda: layer(x))
+    step.facts["weight_bytes"] = sum(tensor.nbytes for tensor in tensors_in(layer.state_dict()))
+    return step
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Marks one of many shapes of an op. Every contender times it briefly, and without a pass for memory."""
+
+    # Makes the arguments, which are the same for every contender.
+    inputs: Callable[["Workload", torch.device], dict[str, Any]]
+    # Workloads with the same value use the same kernels.
+    kernels: Hashable
+    # So many tokens are enough to compile them.
+    compile_tokens: int
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _setting(name: str, value: Any) -> str:
+    if isinstance(value, torch.dtype):
+        return _dtype_name(value)
+    if isinstance(value, float):
+        return f"{name}={value:g}"
+    return value if isinstance(value, str) else name if value is True else f"{name}={value}"
+
+
 @dataclass(frozen=True)
 class Workload:
     # An op of the case table, unless `build` is given.
@@ -40,13 +73,13 @@ class Workload:
     sizes: dict[str, Any]
     dtype: torch.dtype = torch.bfloat16
     floor_bytes: int | None = None
-    # Roughly the device memory that it needs. This only limits how many workloads compile at once.
+    # Roughly the device memory that it needs to compile. This only limits how many workloads compile at once.
     footprint: int = 0
     # So few tokens that the launches matter more than the bytes.
     decoding: bool = False
     # Times are divided by this.
     blocks: int = 1
-    # Makes nnkit's step, for a workload that no other contender runs.
+    # Makes nnkit's step, for a workload that is not in the case table.
     build: Callable[["Workload", torch.device], Step] | None = None
     # `build` runs on the eager backend too.
     builds_eager: bool = False
@@ -54,18 +87,21 @@ class Workload:
     rival: Callable[["Workload", torch.device], Step] | None = None
     # The key of the workload whose times this one is compared with.
     baseline: str | None = None
+    grid: Grid | None = None
     details: dict[str, Any] = field(default_factory=dict)
 
     @property
     def shape(self) -> str:
-        """The sizes, and then the settings that are words or switches."""
+        """The sizes, and then the other settings, less those that are None."""
         numbers = [size for size in (self.tokens, *self.sizes.values()) if type(size) is int]
-        words = [name if size is True else size for name, size in self.sizes.items() if type(size) is not int]
+        words = [
+            _setting(name, size) for name, size in self.sizes.items() if size is not None and type(size) is not int
+        ]
         return ",".join(["x".join(map(str, numbers)), *words])
 
     @property
     def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return _dtype_name(self.dtype)
 
     @property
     def key(self) -> str:

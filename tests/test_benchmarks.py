@@ -74,7 +74,8 @@ def test_every_shape_is_a_workload_and_headlines_come_first():
     workloads = list(suites.workloads("ops").values())
     for case in CASES.values():
         own = [each for each in workloads if each.name == case.name and not (each.decoding or each.build)]
-        assert len(own) == sum(shape.tokens > 32 for shape in case.shapes) * (2 if case.differentiable else 1)
+        shapes = () if case.name in suites.IN_GRIDS else case.shapes
+        assert len(own) == sum(shape.tokens > 32 for shape in shapes) * (2 if case.differentiable else 1)
     names = list(dict.fromkeys(each.name for each in workloads))
     assert names[:6] == ["mhc_block", *suites.STACKS, "engram_gate", "sinkhorn_update"]
 

@@ -1,4 +1,4 @@
-"""TileKernels' Engram hash and gate, and its fused mHC forward."""
+"""TileKernels' Engram hash and gate, its fused mHC forward, and its SwiGLU with FP8."""
 
 from typing import Any
 
@@ -12,6 +12,10 @@ from benchmarks.workload import TRAINING, Step, Workload
 def runs(workload: Workload) -> bool:
     if workload.name == "engram_hash" or tile_kernels_routing.runs(workload):
         return True
+    if workload.name == "silu_and_mul_quant":
+        sizes = workload.sizes
+        # It has no other group size or format.
+        return (sizes["fmt"], sizes["group_size"]) == ("fp8", 128) and sizes["width"] % 128 == 0
     supported = workload.name == "engram_gate" or (workload.name == "mhc_block" and workload.mode != TRAINING)
     return supported and workload.dtype == torch.bfloat16 and workload.sizes["streams"] == 4
 
@@ -21,6 +25,8 @@ def step(workload: Workload, arguments: dict[str, Any]) -> Step:
         return tile_kernels_routing.step(workload, arguments)
     if workload.name == "engram_hash":
         return _hash(arguments)
+    if workload.name == "silu_and_mul_quant":
+        return _swiglu(arguments)
     return _gate(arguments, workload.mode == TRAINING) if workload.name == "engram_gate" else _block(arguments)
 
 
@@ -28,6 +34,14 @@ def _hash(arguments: dict[str, Any]) -> Step:
     from tile_kernels.engram import engram_hash
 
     return Step(lambda: engram_hash(**arguments))
+
+
+def _swiglu(arguments: dict[str, Any]) -> Step:
+    from tile_kernels.quant import swiglu_forward_and_per_token_cast
+
+    # Its defaults are nnkit's scales: float32, row-major and not rounded. It would clamp to a limit of 0.
+    x, limit = arguments["x"], arguments.get("limit") or None
+    return Step(lambda: swiglu_forward_and_per_token_cast(x, "e4m3", 128, swiglu_clamp_value=limit, sf_clamp_min=1e-10))
 
 
 def _gate(arguments: dict[str, Any], training: bool) -> Step:
