@@ -1,6 +1,6 @@
 """What the grids' tables share. Each ratio is a peer's time over nnkit's, within one run."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from statistics import geometric_mean
 
 from benchmarks import tables
@@ -38,14 +38,14 @@ def matrix(
     rows: list[Row],
     header: list[str],
     down: Callable[[Row], tuple[str, ...]],
-    across: Callable[[Row], Hashable],
+    across: Callable[[Row], str],
     fill: Callable[[Row], str],
 ) -> str:
     """`down` gives the cells under `header`, and `across` the title of a row's column."""
     cells = {(down(row), across(row)): fill(row) for row in rows}
-    lines, columns = (list(dict.fromkeys(place[axis] for place in cells)) for axis in (0, 1))
+    lines, columns = dict.fromkeys(map(down, rows)), dict.fromkeys(map(across, rows))
     body = [[*line, *(cells.get((line, column), "") for column in columns)] for line in lines]
-    return tables.markdown([*header, *map(str, columns)], body)
+    return tables.markdown([*header, *columns], body)
 
 
 def spread(rows: list[Row], value: Callable[[Row], float | None], form: Callable[[float], str] = figure) -> str:
