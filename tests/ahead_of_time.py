@@ -120,6 +120,8 @@ def main(name):
             variants["8 streams"] = (torch.float16, shape.sizes | {"streams": 8, "width": 72})
         if case.name == "engram_lookup":
             variants = {"tuned": (shape.dtype, shape.sizes | {"num_rows": 9})}
+        if case.name in ("silu_and_mul_quant", "dequantize"):
+            variants["mxfp4"] = (shape.dtype, case.shapes[-1].sizes | {"scale_layout": "column"})
         warm_ups = (48,)
         if case.name == "moe_experts":
             # Few tokens and many have kernels of their own. Inputs are drawn on the CPU, so the experts are few.

@@ -116,6 +116,9 @@ def assert_as_accurate(actual, eager, truth, floor=FLOAT32_FLOOR):
 
 def assert_matches_definition(case, arguments, function=None, copy=torch.clone):
     actual = run(case, function or case.op, arguments, copy)
+    if case.compare:
+        case.compare(arguments, actual.outputs)
+        return actual
     eager, truth = (run(case, case.definition, each) for each in (arguments, in_float64(arguments)))
     rounds_fn = case.tf32 and arguments["x"].dtype != torch.float32
     assert_as_accurate(actual.tensors, eager.tensors, truth.tensors, TF32_FLOOR if rounds_fn else FLOAT32_FLOOR)

@@ -21,11 +21,13 @@ def faults(case, arguments):
     for position, (name, value) in enumerate(tensors.items()):
         yield name, value.tolist(), TypeError
         yield name, value.to(torch.complex64), TypeError
-        yield name, value.new_zeros(()), ValueError
+        if name not in case.any_rank:
+            yield name, value.new_zeros(()), ValueError
         # The first tensor sets the sizes and the device that the others must have.
         if position > 0:
             yield name, value.to("meta"), ValueError
-            yield name, value.unsqueeze(0), ValueError
+            if name not in case.any_rank:
+                yield name, value.unsqueeze(0), ValueError
     for name, value in case.refused:
         yield name, value, (TypeError, ValueError)
 

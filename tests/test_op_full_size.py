@@ -29,7 +29,7 @@ def test_more_than_2_to_the_31_elements(case, triton_backend, device):
     if "layers" in sizes:
         # Each layer takes about 20 GB more.
         sizes["layers"] = 1
-    arguments = case.inputs(Maker((2**17 + tail,), torch.bfloat16, device), **sizes)
+    arguments = case.inputs(Maker((case.many_tokens + tail,), torch.bfloat16, device), **sizes)
     own = [name for name in case.per_token if name in arguments]
 
     def last_tokens(arguments):

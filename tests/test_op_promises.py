@@ -114,8 +114,10 @@ def test_compiles_to_one_graph(case, backend, device):
 @cases_where(lambda case: case.differentiable and case.name in IMPLEMENTED)
 def test_kernels_refuse_derivatives_that_they_lack(case, triton_backend, device):
     arguments = prepare(case, example(case, device, (1,)))
-    with pytest.raises(RuntimeError, match="create_graph=True needs"):
-        torch.autograd.grad(tensors_in(case.op(**arguments))[0].sum(), leaves(case, arguments)[0], create_graph=True)
+    if not case.second_derivative:
+        total = tensors_in(case.op(**arguments))[0].sum()
+        with pytest.raises(RuntimeError, match="create_graph=True needs"):
+            torch.autograd.grad(total, leaves(case, arguments)[0], create_graph=True)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="no forward-mode"):
         case.op(**arguments)
 

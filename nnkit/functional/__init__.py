@@ -1,6 +1,6 @@
 """The eager definition of every op: any device, float64 too, differentiable by torch."""
 
-from nnkit.functional.activation import silu_and_mul
+from nnkit.functional.activation import gelu_fast, scaled_silu_and_mul, silu_and_mul
 from nnkit.functional.experts import moe_experts
 from nnkit.functional.gate import engram_gate
 from nnkit.functional.hash import engram_hash
@@ -13,14 +13,17 @@ from nnkit.functional.mhc import (
     mhc_pre_apply_mix,
     mhc_sinkhorn,
 )
+from nnkit.functional.quant import dequantize, quantize, silu_and_mul_quant
 from nnkit.functional.routing import moe_topk_gate, normalize_weight, topk_gate
 from nnkit.functional.selection import topk
 from nnkit.functional.sinkhorn import sinkhorn_finalize, sinkhorn_momentum_update, sinkhorn_step, sinkhorn_update
 from nnkit.functional.stack import mhc_multilayer_recompute, mhc_stack
 
 __all__ = [
+    "dequantize",
     "engram_gate",
     "engram_hash",
+    "gelu_fast",
     "mhc_block",
     "mhc_coefficients",
     "mhc_expand",
@@ -33,7 +36,10 @@ __all__ = [
     "moe_experts",
     "moe_topk_gate",
     "normalize_weight",
+    "quantize",
+    "scaled_silu_and_mul",
     "silu_and_mul",
+    "silu_and_mul_quant",
     "sinkhorn_finalize",
     "sinkhorn_momentum_update",
     "sinkhorn_step",

@@ -77,6 +77,14 @@ class Case:
     wide_sizes: dict | None = None
     # floor(tokens, itemsize, **sizes) -> the fewest bytes moved (forward, forward and backward or None).
     floor: Callable | None = None
+    # compare(arguments, outputs: list) replaces the comparison of errors, for results that are codes.
+    compare: Callable | None = None
+    # Tensor arguments that may have any number of dimensions, 0 too.
+    any_rank: tuple = ()
+    # Backward turns to the definition under create_graph=True, and does not raise.
+    second_derivative: bool = False
+    # The tokens that make 2³¹ elements at a width of 4096.
+    many_tokens: int = 2**17
     # (op, definition) of an op that only modules call.
     private: tuple = ()
 

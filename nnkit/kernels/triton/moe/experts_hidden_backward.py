@@ -9,6 +9,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from nnkit.kernels.triton.activation.swiglu import clamped
 from nnkit.kernels.triton.device import load, loop_bound, quick_sigmoid
 from nnkit.kernels.triton.launch import cdiv
 from nnkit.kernels.triton.moe.experts_operands import (
@@ -22,7 +23,6 @@ from nnkit.kernels.triton.moe.experts_operands import (
 )
 from nnkit.kernels.triton.moe.experts_sort import Plan
 from nnkit.kernels.triton.moe.experts_tiles import ProductTile
-from nnkit.kernels.triton.moe.experts_up import clamped
 
 # Rows per step of the epilogue.
 _STRIP = 16

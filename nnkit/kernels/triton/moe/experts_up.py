@@ -5,6 +5,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
+from nnkit.kernels.triton.activation.swiglu import clamped
 from nnkit.kernels.triton.device import load, narrow_for_reuse, quick_sigmoid
 from nnkit.kernels.triton.launch import cdiv, power_of_two
 from nnkit.kernels.triton.moe.experts_operands import (
@@ -17,14 +18,6 @@ from nnkit.kernels.triton.moe.experts_operands import (
 )
 from nnkit.kernels.triton.moe.experts_sort import Plan, load_experts
 from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS, ProductTile
-
-
-@triton.jit
-def clamped(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tuple:
-    if limit is not None:
-        gate = tl.minimum(gate, limit, tl.PropagateNan.ALL)
-        up = tl.maximum(tl.minimum(up, limit, tl.PropagateNan.ALL), -limit, tl.PropagateNan.ALL)
-    return gate, up
 
 
 @triton.jit
