@@ -1,0 +1,94 @@
+"""Launchers of the INT4 products: one kernel writes the tokens' codes, and a second multiplies."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnkit.kernels.triton.launch import cdiv, hardware
+from nnkit.kernels.triton.quant.int4_codes import quantized_codes, unpacked_codes
+from nnkit.kernels.triton.quant.int4_product import _int4_product
+from nnkit.kernels.triton.quant.int4_tiles import Int4Tile, choose_tile
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+
+def int4_gemm(a_packed: Tensor, b_packed: Tensor, out: Tensor) -> None:
+    outputs, size = b_packed.shape
+    if tokens := out.numel() // outputs:
+        tile = choose_tile(tokens, outputs, size, 0, out.device)
+        arrivals = _arrivals(out, tile)
+        codes = unpacked_codes(a_packed, arrivals, tile.overlap)
+        _multiply(codes, b_packed, out, (None, None, None), 0, arrivals, tile)
+
+
+def int4_linear(
+    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, group: int, top: int, least_amax: float, out: Tensor
+) -> None:
+    outputs, size = weight.shape
+    if tokens := out.numel() // outputs:
+        tile = choose_tile(tokens, outputs, size, group, out.device)
+        arrivals = _arrivals(out, tile)
+        codes, token_scales = quantized_codes(x, top, least_amax, arrivals, tile.overlap)
+        _multiply(codes, weight, out, (scales, token_scales, bias), group, arrivals, tile)
+
+
+def _arrivals(out: Tensor, tile: Int4Tile) -> Tensor | None:
+    """Counters for a split product. A row for each token is more than the tiles need, and simple to clear."""
+    if tile.splits == 1:
+        return None
+    return out.new_empty(out.numel() // out.shape[-1], cdiv(out.shape[-1], tile.channels), dtype=torch.int32)
+
+
+def _operand(matrix: Any, tma: bool, *block: int) -> Any:
+    if not tma:
+        return matrix
+    # A lone row's stride can be anything, and a descriptor would refuse it.
+    width = matrix.shape[-1]
+    return TensorDescriptor(matrix, [matrix.numel() // width, width], [width, 1], list(block))
+
+
+def _multiply(
+    codes: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    epilogue: tuple[Tensor | None, ...],
+    group: int,
+    arrivals: Tensor | None,
+    tile: Int4Tile,
+) -> None:
+    tokens, (outputs, size) = codes.shape[0], weight.shape
+    programs = cdiv(tokens, tile.tokens) * cdiv(outputs, tile.channels) * tile.splits
+    run, partials = min(group, 128, tile.depth) or tile.depth, None
+    if tile.splits > 1:
+        partials = out.new_empty(programs, tile.channels, tile.tokens, dtype=torch.float32 if group else torch.int32)
+    if tile.persistent:
+        programs = min(programs, tile.persistent * hardware(out.device).multiprocessors)
+    if tile.unpacked:
+        weight = unpacked_codes(weight, None, False)
+    _int4_product[(programs,)](
+        _operand(codes, tile.tma, tile.tokens, run),
+        _operand(weight, tile.tma, tile.channels, tile.depth if tile.unpacked else tile.depth // 2),
+        _operand(out, tile.tma_store, tile.tokens // tile.pieces, tile.channels),
+        _operand(epilogue[0], tile.tma_scales, 1, tile.channels),
+        *epilogue[1:],
+        partials,
+        arrivals,
+        tokens,
+        outputs,
+        size,
+        group,
+        CHANNELS=tile.channels,
+        TOKENS=tile.tokens,
+        DEPTH=tile.depth,
+        RUN=run,
+        STAGES=tile.stages,
+        SPLITS=tile.splits,
+        PIECES=tile.pieces,
+        PERSISTENT=tile.persistent > 0,
+        UNPACKED=tile.unpacked,
+        OVERLAP=tile.overlap,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        enable_fp_fusion=True,
+        **({"launch_pdl": True} if tile.overlap else {}),
+    )

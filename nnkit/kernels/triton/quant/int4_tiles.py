@@ -1,0 +1,88 @@
+"""Launch settings of the INT4 product."""
+
+import bisect
+import functools
+from typing import NamedTuple
+
+import torch
+
+from nnkit.kernels.triton.launch import cdiv, hardware, power_of_two
+
+
+class Int4Tile(NamedTuple):
+    """A program multiplies weights [channels, depth] by codes [depth, tokens] in each step."""
+
+    channels: int
+    tokens: int
+    depth: int
+    warps: int = 4
+    stages: int = 3
+    # Programs that share a tile, each with a part of K.
+    splits: int = 1
+    # The operands, the result and the groups' scales go through Hopper's copy engine.
+    tma: bool = False
+    tma_store: bool = False
+    tma_scales: bool = False
+    # If not 0, this many programs per multiprocessor take turns over the tiles, and load the next while they store.
+    persistent: int = 0
+    # The tokens are stored in this many pieces, which saves shared memory.
+    pieces: int = 1
+    # The weights are unpacked beforehand, into scratch.
+    unpacked: bool = False
+    # The product is launched while the codes are being written, and waits for them on the device.
+    overlap: bool = False
+
+
+# A token count takes the tiles of the first of these that holds it, or else of the last.
+TOKEN_CLASSES = (16, 32, 64, 256, 512, 1024)
+# Over this many elements, sums of 16 · 16 times the products stay in int32.
+_LONGEST_SPLIT = 2**16
+
+# With few tokens the time goes into reading weights. K is split until each multiprocessor has this many programs.
+_FEW_PROGRAMS = 2
+_FEW = Int4Tile(64, 16, 512, stages=4, tma=True)
+_FEW_GROUPED = Int4Tile(64, 16, 256, stages=5, tma=True)
+# For more tokens: tiles, and their relative speeds when every multiprocessor is busy.
+_MANY = {
+    Int4Tile(256, 128, 128, 8, 5, tma=True, tma_store=True, persistent=1, pieces=2): 1.0,
+    Int4Tile(128, 128, 256, 8, 4, tma=True, tma_store=True): 0.8,
+    Int4Tile(128, 64, 256, 8, 4, tma=True, tma_store=True): 0.55,
+}
+# Groups need a second accumulator.
+_MANY_GROUPED = {Int4Tile(64, 128, 128, 4, 4, tma=True): 1.0}
+# This fits in 64 KiB, and suits rows that 16-byte loads cannot read.
+_SMALL = Int4Tile(64, 64, 128)
+
+
+def choose_tile(tokens: int, outputs: int, size: int, group: int, device: torch.device) -> Int4Tile:
+    """The tile for weights of [outputs, size] bytes."""
+    token_class = TOKEN_CLASSES[min(bisect.bisect_left(TOKEN_CLASSES, tokens), len(TOKEN_CLASSES) - 1)]
+    return _class_tile(token_class, outputs, size, group, device)
+
+
+@functools.cache
+def _class_tile(tokens: int, outputs: int, size: int, group: int, device: torch.device) -> Int4Tile:
+    multiprocessors, width = hardware(device).multiprocessors, 2 * size
+
+    def time(tile: Int4Tile, speed: float) -> float:
+        waves = cdiv(cdiv(outputs, tile.channels) * cdiv(tokens, tile.tokens), multiprocessors)
+        return waves * tile.channels * tile.tokens / speed
+
+    if not hardware(device).roomy or size % 16:
+        tile = _SMALL
+    elif tokens <= 64:
+        tile = _FEW_GROUPED if group else _FEW
+    else:
+        tile = min((_MANY_GROUPED if group else _MANY).items(), key=lambda entry: time(*entry))[0]
+    # A step has a dot for each group, unrolled.
+    depth = min(tile.depth, max(power_of_two(width), 32), 4 * group or tile.depth)
+    splits = cdiv(width, _LONGEST_SPLIT)
+    if tokens <= 64:
+        tile = tile._replace(tokens=tokens)
+        filling = round(_FEW_PROGRAMS * multiprocessors / cdiv(outputs, tile.channels))
+        splits = max(splits, min(filling, width // (depth * tile.stages), 8))
+    # A product of a single step has no loop to merge with the turns.
+    persistent = tile.persistent if splits == 1 and width > depth else 0
+    if outputs % 8:
+        tile = tile._replace(tma_store=False, tma_scales=False)
+    return tile._replace(depth=depth, splits=splits, persistent=persistent)
