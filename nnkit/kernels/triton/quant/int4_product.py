@@ -118,9 +118,8 @@ def _int4_product(
                 k, left = 2 * start + run * RUN, runs[run] if UNPACKED else unpack(runs[run])
                 right = tl.trans(_load(codes, token, tokens, k, PADDED, TOKENS, RUN))
                 if GROUP:
-                    scale = tl.reshape(
-                        _load(scales, k // GROUP, PADDED // GROUP, channel, OUTPUTS, 1, CHANNELS), CHANNELS
-                    )
+                    row = _load(scales, k // GROUP, PADDED // GROUP, channel, OUTPUTS, 1, CHANNELS)
+                    scale = tl.reshape(row, CHANNELS)
                     total += tl.dot(left, right, out_dtype=tl.int32).to(tl.float32) * scale[:, None]
                 else:
                     total = tl.dot(left, right, total, out_dtype=tl.int32)

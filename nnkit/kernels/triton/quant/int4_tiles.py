@@ -34,22 +34,23 @@ class Int4Tile(NamedTuple):
 
 
 # A token count takes the tiles of the first of these that holds it, or else of the last.
-TOKEN_CLASSES = (16, 32, 64, 256, 512, 1024)
+TOKEN_CLASSES = (16, 32, 64, 256, 512, 1024, 2048)
 # Over this many elements, sums of 16 · 16 times the products stay in int32.
 _LONGEST_SPLIT = 2**16
 
 # With few tokens the time goes into reading weights. K is split until each multiprocessor has this many programs.
 _FEW_PROGRAMS = 2
 _FEW = Int4Tile(64, 16, 512, stages=4, tma=True)
-_FEW_GROUPED = Int4Tile(64, 16, 256, stages=5, tma=True)
-# For more tokens: tiles, and their relative speeds when every multiprocessor is busy.
+_FEW_GROUPED = Int4Tile(64, 16, 256, stages=5, tma=True, tma_scales=True)
+# For more tokens: tiles, and their relative speeds when every multiprocessor is busy. Triton waits for each dot with
+# an integer result, so a step is deep, or two programs share a multiprocessor.
 _MANY = {
-    Int4Tile(256, 128, 128, 8, 5, tma=True, tma_store=True, persistent=1, pieces=2): 1.0,
+    Int4Tile(256, 128, 256, 8, 3, tma=True, tma_store=True, persistent=1, pieces=2): 1.0,
     Int4Tile(128, 128, 256, 8, 4, tma=True, tma_store=True): 0.8,
-    Int4Tile(128, 64, 256, 8, 4, tma=True, tma_store=True): 0.55,
+    Int4Tile(128, 64, 256, 8, 5, tma=True, tma_store=True): 0.55,
 }
 # Groups need a second accumulator.
-_MANY_GROUPED = {Int4Tile(64, 128, 128, 4, 4, tma=True): 1.0}
+_MANY_GROUPED = {Int4Tile(64, 128, 128, 4, 4, tma=True, tma_scales=True): 1.0}
 # This fits in 64 KiB, and suits rows that 16-byte loads cannot read.
 _SMALL = Int4Tile(64, 64, 128)
 
@@ -85,4 +86,6 @@ def _class_tile(tokens: int, outputs: int, size: int, group: int, device: torch.
     persistent = tile.persistent if splits == 1 and width > depth else 0
     if outputs % 8:
         tile = tile._replace(tma_store=False, tma_scales=False)
-    return tile._replace(depth=depth, splits=splits, persistent=persistent)
+    # The interpreter runs one launch at a time.
+    overlap = tile.overlap and device.type != "cpu"
+    return tile._replace(depth=depth, splits=splits, persistent=persistent, overlap=overlap)

@@ -1,0 +1,235 @@
+"""A linear layer with 4-bit weights, for inference, and the conversion of a model to it."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeGuard, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from nnkit.functional import _checks as check
+from nnkit.functional.int4 import MAX_LINEAR_WIDTH, check_int4_settings, pack_int4
+from nnkit.modules._float32 import KeepsFloat32, at_least_float32
+from nnkit.modules._projection import Projection
+from nnkit.ops.int4 import int4_linear
+
+M = TypeVar("M", bound=nn.Module)
+
+# The codes that a group's largest magnitude may be scaled to. Past −8 it is clipped, for finer steps elsewhere.
+# Clipping harder lowers the squared error further, but raises a language model's perplexity.
+_PEAK_CODES = (7.0, -7.5, -8.0, -8.5, -9.0)
+# Weights are rounded this many at a time, which bounds the temporary memory.
+_PIECE = 2**22
+
+
+class Int4Linear(KeepsFloat32):
+    """`nn.Linear` with 4-bit weights, and activations rounded per token to `activation_bits`, 8 or 4.
+
+    Each output channel has one scale, or one for each `group_size` inputs. It has no gradient.
+    """
+
+    _float32_names = ("scales",)
+    packed_weight: Tensor
+    scales: Tensor
+    bias: Tensor | None
+    settings: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        group_size: int | None = None,
+        activation_bits: int = 8,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check.integer("in_features", in_features, high=MAX_LINEAR_WIDTH)
+        check.integer("out_features", out_features)
+        check.flag("bias", bias)
+        check_int4_settings(in_features, group_size, activation_bits)
+        check.choice("dtype", dtype, (None, *check.FLOATS))
+        self.in_features, self.out_features = in_features, out_features
+        self.group_size, self.activation_bits = group_size, activation_bits
+        self._dtype = dtype or torch.get_default_dtype()
+        empty, groups = torch.empty(0, device=device, dtype=dtype).new_empty, in_features // (group_size or in_features)
+        self.register_buffer("packed_weight", empty(out_features, (in_features + 1) // 2, dtype=torch.uint8))
+        self.register_buffer("scales", empty(groups, out_features, dtype=at_least_float32(dtype)))
+        self.register_buffer("bias", empty(out_features) if bias else None)
+        self.register_buffer("settings", empty(3, dtype=torch.int64))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Uniform weights and bias within ±in_features^-½, as in `nn.Linear`."""
+        bound = self.in_features**-0.5
+        for rows in self.packed_weight.split(self._piece_rows()):
+            rows.copy_(_pack(torch.randint(-7, 8, (len(rows), self.in_features), dtype=torch.int8, device=rows.device)))
+        self.scales.fill_(bound / 7.5)
+        if self.bias is not None:
+            self.bias.uniform_(-bound, bound)
+        self.settings.copy_(torch.tensor(self._settings(), device="cpu"))
+
+    @classmethod
+    @torch.no_grad()
+    def from_linear(cls, linear: nn.Linear, *, group_size: int | None = None, activation_bits: int = 8) -> Self:
+        """Round a layer's weights to the nearest codes. The result has its device and dtype, and shares no memory."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear: expected an nn.Linear, got {type(linear).__name__}")
+        weight, bias = linear.weight, linear.bias
+        if type(weight) not in (Tensor, nn.Parameter):
+            raise TypeError(f"linear: expected a plain tensor as its weight, got a {type(weight).__name__}")
+        check.tensor("linear.weight", weight, ("out_features", "in_features"))
+        settings: dict[str, Any] = {"group_size": group_size, "activation_bits": activation_bits}
+        layer = cls(weight.shape[1], weight.shape[0], bias is not None, **settings, device="meta", dtype=weight.dtype)
+        layer.train(linear.training)
+        if weight.is_meta:
+            return layer
+        layer.to_empty(device=weight.device)
+        layer.settings.copy_(torch.tensor(layer._settings(), device="cpu"))
+        if layer.bias is not None:
+            layer.bias.copy_(_finite("linear.bias", bias))
+        step = layer._piece_rows()
+        for rows in (slice(first, first + step) for first in range(0, len(weight), step)):
+            groups = _finite("linear.weight", weight[rows]).unflatten(1, (len(layer.scales), -1))
+            codes, scales = _round_groups(groups.to(layer.scales.dtype))
+            layer.packed_weight[rows], layer.scales[:, rows] = _pack(codes.flatten(1)), scales.T
+        return layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        """x [..., in_features] to [..., out_features], in x's dtype or autocast's."""
+        check.tensor("x", x, (..., self.in_features), device=self.packed_weight.device)
+        if not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        return int4_linear(x, self.packed_weight, self.scales, self.bias, self.group_size, self.activation_bits)
+
+    @property
+    def weight(self) -> Tensor:
+        """For models that ask a linear layer's weight for its dtype or device. It has no values."""
+        return self.scales.new_empty(0, dtype=self._dtype).as_subclass(_NoWeight)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
+            f"group_size={self.group_size}, activation_bits={self.activation_bits}"
+        )
+
+    def _settings(self) -> list[int]:
+        return [self.in_features, self.group_size or 0, self.activation_bits]
+
+    def _piece_rows(self) -> int:
+        return max(_PIECE // self.in_features, 1)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # A layer without bias has no tensor that follows casts.
+        self._dtype = fn(self.scales.new_empty(0, dtype=self._dtype)).dtype
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        # torch would copy the tensors whose shapes happen to fit, and cast any dtype to uint8.
+        settings, packed = (state_dict.get(prefix + name) for name in ("settings", "packed_weight"))
+        errors = arguments[-1]
+        if isinstance(settings, Tensor) and not settings.is_meta and settings.tolist() != self._settings():
+            expected = f"[in_features, group_size or 0, activation_bits] = {self._settings()}"
+            errors.append(f"{prefix}settings: expected {expected}, got {settings.tolist()}")
+        elif isinstance(packed, Tensor) and packed.dtype != torch.uint8:
+            errors.append(f"{prefix}packed_weight: expected dtype torch.uint8, got {packed.dtype}")
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class _NoWeight(Tensor):
+    """Refuses every use of its values. Being a subclass, it also turns off `nn.TransformerEncoder`'s fused path."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _DESCRIPTIONS:
+            raise RuntimeError(
+                "Int4Linear.weight has only a dtype and a device: call the layer, or name it in convert_to_int4's skip"
+            )
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<no values: dtype={self.dtype}, device={self.device}>"
+
+
+_DESCRIPTIONS = [
+    getattr(Tensor, name).__get__ for name in ("dtype", "device", "is_cpu", "is_cuda", "is_meta", "requires_grad")
+]
+
+
+def _finite(name: str, values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise ValueError(f"{name}: expected finite values, got {values[~values.isfinite()][0].item()}")
+    return values
+
+
+def _pack(codes: Tensor) -> Tensor:
+    return pack_int4(nn.functional.pad(codes, (0, codes.shape[1] % 2)))
+
+
+def _round_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 codes and scales of groups [..., size]. Of a few scales, each takes that of the least squared error."""
+    peak = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+    unit = groups / torch.where(peak == 0, 1, peak)
+
+    def codes(peak_code: Tensor | float) -> Tensor:
+        return (unit * peak_code).round_().clamp_(-8, 7)
+
+    errors = torch.stack([codes(code).div_(code).sub_(unit).square_().sum(-1, keepdim=True) for code in _PEAK_CODES])
+    best = unit.new_tensor(_PEAK_CODES)[errors.argmin(0)]
+    return codes(best).to(torch.int8), (peak / best).squeeze(-1)
+
+
+def convert_to_int4(
+    model: M, *, group_size: int | None = None, activation_bits: int = 8, skip: Iterable[str] = ()
+) -> M:
+    """Replace the linear layers of `model` by `Int4Linear`s, in place, and return it. An error changes nothing.
+
+    These stay: the modules named in `skip` and all inside them, layers whose weight another kind of module also
+    holds, such as an embedding, and layers with behaviour of their own: subclasses, and those with hooks.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
+    if isinstance(model, nn.Linear):
+        raise TypeError("model: expected a module that holds linear layers, got one itself: use Int4Linear.from_linear")
+    # Every group size divides 0. Each layer checks its own width.
+    check_int4_settings(0, group_size, activation_bits)
+    places = _convertible(model, skip)
+    layers: dict[nn.Linear, Int4Linear] = {}
+    for name, linear in places.items():
+        if linear not in layers:
+            try:
+                layers[linear] = Int4Linear.from_linear(linear, group_size=group_size, activation_bits=activation_bits)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{error}, in the layer {name!r}, which skip can leave out") from None
+    if not places:
+        warnings.warn("convert_to_int4 found no plain nn.Linear to convert", stacklevel=2)
+    for name, linear in places.items():
+        model.set_submodule(name, layers[linear])
+    return model
+
+
+def _convertible(model: nn.Module, skip: Iterable[str]) -> dict[str, nn.Linear]:
+    """The layers to convert, under every name that they have."""
+    if isinstance(skip, str) or not isinstance(skip, Iterable):
+        raise TypeError(f"skip: expected a list of module names, got {skip!r}")
+    modules, skipped = dict(model.named_modules(remove_duplicate=False)), set()
+    for name in skip:
+        if not isinstance(name, str) or name not in modules:
+            raise ValueError(f"skip: expected names from model.named_modules(), got {name!r}")
+        skipped.update(modules[name].modules())
+    others = (module for module in modules.values() if not isinstance(module, nn.Linear))
+    tied = {id(param) for module in others for param in module.parameters(recurse=False)}
+    return {
+        name: module
+        for name, module in modules.items()
+        if _is_plain_linear(module) and module not in skipped and id(module.weight) not in tied
+    }
+
+
+def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
+    # Even a subclass that adds nothing can be a mark: nn.MultiheadAttention reads its out_proj and never calls it.
+    altered = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return type(module) in (nn.Linear, Projection) and not altered
