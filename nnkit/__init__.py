@@ -10,6 +10,7 @@ from nnkit.modules.engram import Engram
 from nnkit.modules.engram_cache import EngramCache
 from nnkit.modules.engram_gate import EngramGate
 from nnkit.modules.engram_loader import load_engram
+from nnkit.modules.int4_linear import Int4Linear, convert_to_int4
 from nnkit.modules.mhc import MHCBlock, MHCExpand, MHCHead
 from nnkit.modules.mhc_stack import MHCStack
 from nnkit.modules.moe import Experts, MoE
@@ -25,6 +26,7 @@ __all__ = [
     "EngramGate",
     "ExpertLoad",
     "Experts",
+    "Int4Linear",
     "MHCBlock",
     "MHCExpand",
     "MHCHead",
@@ -41,6 +43,7 @@ __all__ = [
     "balance_experts",
     "clip_grad_norm_",
     "compressed_token_map",
+    "convert_to_int4",
     "engram_offsets",
     "functional",
     "get_backend",

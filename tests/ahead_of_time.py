@@ -127,6 +127,12 @@ def main(name):
             # Few tokens and many have kernels of their own. Inputs are drawn on the CPU, so the experts are few.
             warm_ups, sizes = (48, 96), shape.sizes | {"experts": 2, "load": None}
             variants = {"tuned": (shape.dtype, sizes), "float32": (torch.float32, sizes | {"limit": 10.0})}
+        if case.name.startswith("int4_"):
+            # The tiles follow classes of token counts. Inputs are drawn on the CPU, so the outputs are fewer.
+            warm_ups, sizes = (16, 32, 64, 256, 1024), case.wide_sizes
+            variants = {"tuned": (shape.dtype, sizes)}
+            if case.name == "int4_linear":
+                variants["groups"] = (shape.dtype, sizes | {"group_size": 128})
         for variant, (dtype, sizes) in variants.items():
             record(case.name, variant, functools.partial(trace, case, dtype=dtype, sizes=sizes), warm_ups)
     record("moe_experts", "autocast", trace_experts_under_autocast, (48, 96))

@@ -42,10 +42,11 @@ MODULES = {
         lambda: [torch.randn(3, 8), torch.randint(4, (3, 2)), torch.rand(3, 2)],
     ),
     "MoE": (lambda **placement: nnkit.MoE(8, 8, 4, 2, **placement), lambda: [torch.randn(3, 8)]),
+    "Int4Linear": (lambda **placement: nnkit.Int4Linear(7, 4, **placement), lambda: [torch.randn(3, 7)]),
     "SwiGLU": (lambda **_: nnkit.SwiGLU(10.0), lambda: [torch.randn(3, 8)]),
     "TopKSampler": (lambda **_: nnkit.TopKSampler(1), lambda: [torch.randn(3, 8)]),
 }
-STAYS_FLOAT32 = ("fn", "base", "scale", "e_score_correction_bias")
+STAYS_FLOAT32 = ("fn", "base", "scale", "scales", "e_score_correction_bias")
 
 every_module = pytest.mark.parametrize("name", MODULES)
 

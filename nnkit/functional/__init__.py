@@ -4,6 +4,7 @@ from nnkit.functional.activation import gelu_fast, scaled_silu_and_mul, silu_and
 from nnkit.functional.experts import moe_experts
 from nnkit.functional.gate import engram_gate
 from nnkit.functional.hash import engram_hash
+from nnkit.functional.int4 import int4_gemm, pack_int4, unpack_int4
 from nnkit.functional.mhc import (
     mhc_block,
     mhc_coefficients,
@@ -24,6 +25,7 @@ __all__ = [
     "engram_gate",
     "engram_hash",
     "gelu_fast",
+    "int4_gemm",
     "mhc_block",
     "mhc_coefficients",
     "mhc_expand",
@@ -36,6 +38,7 @@ __all__ = [
     "moe_experts",
     "moe_topk_gate",
     "normalize_weight",
+    "pack_int4",
     "quantize",
     "scaled_silu_and_mul",
     "silu_and_mul",
@@ -46,4 +49,5 @@ __all__ = [
     "sinkhorn_update",
     "topk",
     "topk_gate",
+    "unpack_int4",
 ]

@@ -1,9 +1,12 @@
 """Entry points with the signatures of `nnkit.functional`, which run fused kernels where they can."""
 
+# These have no kernel, so their definitions run under every backend setting.
+from nnkit.functional import pack_int4, unpack_int4
 from nnkit.ops.activation import gelu_fast, scaled_silu_and_mul, silu_and_mul
 from nnkit.ops.experts import moe_experts
 from nnkit.ops.gate import engram_gate
 from nnkit.ops.hash import engram_hash
+from nnkit.ops.int4 import int4_gemm
 from nnkit.ops.mhc.block import mhc_block, mhc_stack
 from nnkit.ops.mhc.coefficients import mhc_coefficients, mhc_head, mhc_sinkhorn
 from nnkit.ops.mhc.mixing import mhc_expand, mhc_post, mhc_pre_apply_mix
@@ -18,6 +21,7 @@ __all__ = [
     "engram_gate",
     "engram_hash",
     "gelu_fast",
+    "int4_gemm",
     "mhc_block",
     "mhc_coefficients",
     "mhc_expand",
@@ -30,6 +34,7 @@ __all__ = [
     "moe_experts",
     "moe_topk_gate",
     "normalize_weight",
+    "pack_int4",
     "quantize",
     "scaled_silu_and_mul",
     "silu_and_mul",
@@ -40,4 +45,5 @@ __all__ = [
     "sinkhorn_update",
     "topk",
     "topk_gate",
+    "unpack_int4",
 ]

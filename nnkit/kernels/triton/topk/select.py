@@ -15,6 +15,8 @@ from nnkit.kernels.triton.topk.planes import count_bits, largest, low_bits, orde
 from nnkit.kernels.triton.topk.window import Rows, last_vector, load_vectors, open_window, row_range
 
 CAPACITY = 32768
+# A word for each thread of a warp. The interpreter has no warps to fill.
+_FEWEST = 32 if triton.knobs.runtime.interpret else 1024
 # Warps for each number of candidates, of 2 bytes and of 4.
 WARPS = {1024: (1, 1), 2048: (1, 2), 4096: (2, 4), 8192: (4, 8), 16384: (8, 8), 32768: (8, 16)}
 
@@ -153,8 +155,9 @@ def select(
     `nan` is "abort", "mark", "skip" (a NaN is no entry) or "highest".
     """
     k = outputs.indices.shape[-1]
-    candidates = max(power_of_two(rows.places if groups is None else k * group), 1024)
-    together, warps = rows_per_program(rows.height, candidates // 8), WARPS[candidates][rows.base.element_size() // 4]
+    candidates = max(power_of_two(rows.places if groups is None else k * group), _FEWEST)
+    together = rows_per_program(rows.height, candidates // 8)
+    warps = WARPS[max(candidates, 1024)][rows.base.element_size() // 4]
     _select[(cdiv(rows.height, together),)](
         *rows, begin, end, groups, *outputs, k, group, nan, together, candidates // 32, num_warps=warps, **ASSERTING
     )
