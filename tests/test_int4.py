@@ -1,5 +1,7 @@
 """Packing, and the INT4 products against integer arithmetic."""
 
+import functools
+
 import pytest
 import torch
 
@@ -54,8 +56,10 @@ def test_what_cannot_be_packed():
             pack_int4(torch.zeros(2, dtype=dtype))
 
 
-def test_the_definition_is_exact_past_float32(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_the_definition_is_exact_past_float32(device, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
     a = torch.full((17, 400_002), 7, dtype=torch.int8, device=device)
     a[:, 0] = torch.arange(17) % 8
     packed = pack_int4(a)
