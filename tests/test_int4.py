@@ -1,5 +1,7 @@
 """Packing, and the INT4 products against integer arithmetic."""
 
+import functools
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from tests.cases.case import Maker
 from tests.cases.int4 import gemm_inputs, linear_inputs
 from tests.harness import assert_same_bits
 
-pytestmark = pytest.mark.usefixtures("poisoned_allocations")
+poisoned = pytest.mark.usefixtures("poisoned_allocations")
 
 SIGNED = [torch.int8, torch.int16, torch.int32, torch.int64]
 UNSIGNED = [torch.uint8, torch.uint16, torch.uint32, torch.uint64]
@@ -54,9 +56,10 @@ def test_what_cannot_be_packed():
             pack_int4(torch.zeros(2, dtype=dtype))
 
 
-def test_the_definition_is_exact_past_float32(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+def test_the_definition_is_exact_past_float32(device, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
     a = torch.full((17, 400_002), 7, dtype=torch.int8, device=device)
     a[:, 0] = torch.arange(17) % 8
     packed = pack_int4(a)
@@ -91,6 +94,7 @@ def test_the_kernels_overflow_nowhere_with_many_tokens(device):
 @pytest.mark.parametrize(
     ("tokens", "outputs", "width"), [(1, 1, 32), (17, 40, 4640), (33, 67, 416), (130, 520, 544), (70, 67, 290)]
 )
+@poisoned
 def test_the_products_in_every_kind_of_tile(tokens, outputs, width, triton_backend, device):
     make = Maker((tokens,), torch.float32, device)
     arguments = gemm_inputs(make, outputs, width)
@@ -101,6 +105,7 @@ def test_the_products_in_every_kind_of_tile(tokens, outputs, width, triton_backe
 @pytest.mark.parametrize(
     ("tokens", "outputs", "width", "group_size"), [(2, 8, 2688, 128), (2, 5, 2816, 256), (130, 72, 192, 64)]
 )
+@poisoned
 def test_groups_in_every_kind_of_tile(tokens, outputs, width, group_size, triton_backend, device):
     assert_linear_is_right(linear_inputs(Maker((tokens,), torch.float32, device), outputs, width, group_size))
 
@@ -135,6 +140,7 @@ def test_a_bad_token_spoils_only_itself(group_size, backend, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 32, 50, 256, 500, 2050])
+@poisoned
 def test_at_a_models_size(tokens, device):
     make = Maker((tokens,), torch.bfloat16, device)
     with nnkit.use_backend("triton"):
