@@ -224,7 +224,7 @@ def start(flags: argparse.Namespace) -> tuple[Trainer, RunFolder]:
         folder.write_metrics(trainer.history)
 
     print(report.describe_model(trainer.model, settings, flags.device))
-    print(report.describe_backend(backend, settings))
+    print(f"Backend: {backend}")
     print(f"Text: {corpus.size:,} bytes; {settings.batch_size} x {settings.seq_len} a step")
     print(f"Folder: {folder.path}" + (f", resuming after step {len(trainer.history)}" if saved else ""), flush=True)
     return trainer, folder

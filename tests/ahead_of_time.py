@@ -122,6 +122,9 @@ def main(name):
             variants = {"tuned": (shape.dtype, shape.sizes | {"num_rows": 9})}
         if case.name in ("silu_and_mul_quant", "dequantize"):
             variants["mxfp4"] = (shape.dtype, case.shapes[-1].sizes | {"scale_layout": "column"})
+        if case.name == "sample":
+            # The selection's kernels are topk's, and long to compile.
+            variants = {"tuned": (shape.dtype, shape.sizes | {"vocabulary": 8192, "most": None, "per_row": True})}
         warm_ups = (48,)
         if case.name == "moe_experts":
             # Few tokens and many have kernels of their own. Inputs are drawn on the CPU, so the experts are few.

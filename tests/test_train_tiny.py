@@ -153,7 +153,7 @@ def test_the_kernels_give_the_eager_curve(shrink, device, capsys, dtype, toleran
     shrink(dtype=dtype, layers=1, engram_layers=(0,), eval_batches=1)
     for backend in ("eager", "triton"):
         train_in_process(f"--steps 3 --batch-size 1 --seq-len 8 --device {device} --backend {backend} --out {backend}")
-    assert "Backend: triton for mHC, Engram, MoE, the Sinkhorn step; eager for sampling" in capsys.readouterr().out
+    assert "Backend: triton" in capsys.readouterr().out
     assert losses("triton") == pytest.approx(losses("eager"), abs=tolerance)
 
 

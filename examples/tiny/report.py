@@ -22,15 +22,6 @@ def describe_model(model: nn.Module, settings: Settings, device: torch.device) -
     return f"Model: {parts}; {size:,} parameters; {optimizers}; {settings.dtype} on {device}"
 
 
-def describe_backend(backend: str, settings: Settings) -> str:
-    fused = _enabled(
-        {"mHC": settings.mhc, "Engram": settings.engram, "MoE": settings.moe, "the Sinkhorn step": settings.sinkhorn}
-    )
-    if backend == "eager" or not fused:
-        return "Backend: eager"
-    return f"Backend: {backend} for {fused}; eager for sampling"
-
-
 def describe_load(history: list[Row]) -> str:
     # One batch is too few tokens to judge by.
     counts = [row["expert_load"] for row in history[-_LOAD_STEPS:] if "expert_load" in row]

@@ -17,7 +17,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _KERNELS = Path(__file__).parents[1] / "kernels"
-_PLAIN = {Tensor, torch.nn.Parameter, int, float, bool, type(None)}
+_SCALARS = {int, float, bool, str, type(None)}
+_PLAIN = {Tensor, torch.nn.Parameter, *_SCALARS}
 
 # The kernel backends of each op that has any.
 IMPLEMENTED: dict[str, tuple[str, ...]] = {}
@@ -54,7 +55,10 @@ def kernel(
                 asserts(*arguments)
             outputs = allocate_from(*arguments)
             listed = () if outputs is None else outputs if isinstance(outputs, tuple) else (outputs,)
-            dense = [argument if at in uncopied else _dense(argument) for at, argument in enumerate(arguments)]
+            dense = [
+                argument if type(argument) in _SCALARS or at in uncopied else _dense(argument)
+                for at, argument in enumerate(arguments)
+            ]
             device = arguments[0].device
             if device.type == "cuda" and device.index != torch.cuda.current_device():
                 with torch.cuda.device(device):
@@ -62,6 +66,8 @@ def kernel(
             else:
                 launcher(backend)(*dense, *listed)
             for position in written:
+                if arguments[position] is None:
+                    continue
                 if dense[position] is not arguments[position]:
                     arguments[position].detach().copy_(dense[position])
                 torch.autograd.graph.increment_version(arguments[position])

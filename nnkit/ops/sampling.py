@@ -61,14 +61,9 @@ def sample(
     if seeds is None and logits.is_cpu:
         # Before the generator advances.
         eager.require_valid_settings(most, top_k, *settings)
-    return _sample(
-        backend,
-        logits.detach(),
-        most,
-        top_k,
-        *[setting.detach() if isinstance(setting, Tensor) else None for setting in settings],
-        *[0.0 if isinstance(setting, Tensor) else float(setting) for setting in settings],
-        eager.random_bits(logits, generator) if seeds is None else seeds,
-        positions,
-        most is not None and most <= MAX_TOPK and most < vocabulary,
-    )
+    per_row = [setting.detach() if isinstance(setting, Tensor) else None for setting in settings]
+    shared = [0.0 if isinstance(setting, Tensor) else float(setting) for setting in settings]
+    seeds = eager.random_bits(logits, generator) if seeds is None else seeds
+    narrow_first = most is not None and most <= MAX_TOPK and most < vocabulary
+    rest: list[Any] = [*per_row, *shared, seeds, positions, narrow_first]
+    return _sample(backend, logits.detach(), most, top_k, *rest)

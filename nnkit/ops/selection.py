@@ -15,28 +15,27 @@ MAX_LENGTH = 2**23
 
 
 def _require_valid_rows(
-    input: Tensor, begin: Tensor | None, end: Tensor | None, offset: Tensor | None, indices: Tensor, *settings: Any
+    input: Tensor, begin: Tensor | None, end: Tensor | None, offset: Tensor | None, indices: Tensor, *rest: Any
 ) -> None:
-    eager.require_valid_rows(input, begin, end, offset, indices.dtype, settings[0])
+    _values, _positions, abort = rest[:3]
+    eager.require_valid_rows(input, begin, end, offset, indices.dtype, abort)
 
 
-@kernel("topk.topk", mutates=("indices",), strided=("input",), asserts=_require_valid_rows)
+@kernel("topk.topk", mutates=("indices", "values", "positions"), strided=("input",), asserts=_require_valid_rows)
 def _topk_forward(
     input: Tensor,
     begin: Tensor | None,
     end: Tensor | None,
     offset: Tensor | None,
     indices: Tensor,
+    values: Tensor | None,
+    positions: Tensor | None,
     abort: bool,
     by_value: bool,
     index_fill: int,
     value_fill: float,
-    with_values: bool,
-    with_positions: bool,
-) -> tuple[Tensor, Tensor]:
-    """The values, and their positions for backward, with -1 for a fill. What is not asked for is empty."""
-    values = input.new_empty(indices.shape if with_values else 0)
-    return values, input.new_empty(indices.shape if with_positions else 0, dtype=torch.int32)
+) -> None:
+    """`positions` are for backward: they have no offset, and -1 for a fill."""
 
 
 @kernel("topk.scatter")
@@ -108,22 +107,22 @@ def topk(
     backend = _select(input, limit=_limit(topk, input.shape[-1]))
     if backend == "eager":
         return eager.topk(*arguments)
-    indices = input.new_empty((*input.shape[:-1], topk), dtype=indices_type) if output_idx is None else output_idx
-    tracked = return_value and needs_grad(input)
-    values, positions = _topk_forward(
+    shape, tracked = (*input.shape[:-1], topk), return_value and needs_grad(input)
+    indices = input.new_empty(shape, dtype=indices_type) if output_idx is None else output_idx
+    values = input.new_empty(shape) if return_value else None
+    positions = input.new_empty(shape, dtype=torch.int32) if tracked else None
+    _topk_forward(
         backend,
-        input.detach(),
+        input.detach() if input.requires_grad else input,
         begin,
         end,
         output_idx_offset,
         indices,
+        values,
+        positions,
         abort_when_nan_found,
         sorted,
         idx_oob_fill_value,
         float(value_oob_fill_value),
-        return_value,
-        tracked,
     )
-    if tracked:
-        values = _Values.apply(backend, input, values, positions)
-    return values if return_value else None, indices
+    return _Values.apply(backend, input, values, positions) if tracked else values, indices

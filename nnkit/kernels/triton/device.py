@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from triton.language import target_info
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 # The interpreter truncates to bfloat16 and multiplies bfloat16 matrices wrongly, so both are spelt out for it.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -70,6 +71,16 @@ def own_tile(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> 
 def loop_bound(count: tl.tensor) -> tl.tensor:
     """`loop_count`, for a count that the device computes."""
     return count.handle.data.item() if INTERPRETED else count
+
+
+@triton.jit
+def await_inputs() -> None:
+    """The first step of a kernel that is launched with `overlapped`, or that precedes one."""
+    if not INTERPRETED and target_info.cuda_capability_geq(9, 0):
+        gdc_wait()
+        # Started beside a later wave, the next kernel's programs would crowd on the multiprocessors that finish first.
+        if tl.num_programs(0) <= 512:
+            gdc_launch_dependents()
 
 
 @triton.jit

@@ -46,6 +46,12 @@ def hardware(device: torch.device) -> Hardware:
     return Hardware(properties.multi_processor_count, roomy, has_tf32=nvidia)
 
 
+@functools.cache
+def overlapped(device: torch.device) -> dict[str, bool]:
+    """Launch options that let Hopper start a kernel while the one before it ends. It must call `await_inputs`."""
+    return {"launch_pdl": True} if hardware(device).roomy and not triton.knobs.runtime.interpret else {}
+
+
 # Triton's own two go through its constexpr machinery, at a few microseconds a call.
 def cdiv(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)

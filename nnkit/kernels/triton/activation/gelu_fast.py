@@ -8,7 +8,7 @@ from nnkit.kernels.triton.device import narrow, quick_sigmoid
 from nnkit.kernels.triton.launch import cdiv
 
 # A program's values, and warps.
-_TILES = {"forward": (4096, 4), "backward": (2048, 4)}
+_SIZE, _WARPS = 2048, 8
 
 
 @triton.jit
@@ -40,14 +40,14 @@ def _gelu_fast(x_ptr: tl.tensor, grad_ptr: tl.tensor, out_ptr: tl.tensor, count:
             start += 512
 
 
-def _launch(x: Tensor, grad: Tensor | None, out: Tensor, size: int, warps: int) -> None:
+def _launch(x: Tensor, grad: Tensor | None, out: Tensor) -> None:
     count = x.numel()
-    _gelu_fast[(cdiv(count, size),)](x, grad, out, count, size, num_warps=warps, enable_fp_fusion=True)
+    _gelu_fast[(cdiv(count, _SIZE),)](x, grad, out, count, _SIZE, num_warps=_WARPS, enable_fp_fusion=True)
 
 
 def gelu_fast(x: Tensor, out: Tensor) -> None:
-    _launch(x, None, out, *_TILES["forward"])
+    _launch(x, None, out)
 
 
 def gelu_fast_backward(x: Tensor, grad: Tensor, grad_x: Tensor) -> None:
-    _launch(x, grad, grad_x, *_TILES["backward"])
+    _launch(x, grad, grad_x)

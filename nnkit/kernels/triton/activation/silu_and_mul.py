@@ -11,7 +11,7 @@ from nnkit.kernels.triton.device import load, quick_sigmoid, store
 from nnkit.kernels.triton.quant.formats import to_e4m3
 
 # A tile's columns at most, its values, and warps.
-_TILES = {"forward": (1024, 2048, 4), "scaled": (1024, 2048, 4), "backward": (1024, 1024, 4)}
+_TILES = {"forward": (1024, 1024, 4), "scaled": (1024, 1024, 4), "backward": (1024, 1024, 4)}
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnkit.kernels.triton.launch import cdiv, hardware
+from nnkit.kernels.triton.launch import cdiv, hardware, overlapped
 from nnkit.kernels.triton.quant.int4_codes import quantized_codes, unpacked_codes
 from nnkit.kernels.triton.quant.int4_product import _int4_product
 from nnkit.kernels.triton.quant.int4_tiles import Int4Tile, choose_tile
@@ -17,7 +17,7 @@ def int4_gemm(a_packed: Tensor, b_packed: Tensor, out: Tensor) -> None:
     if tokens := out.numel() // outputs:
         tile = choose_tile(tokens, outputs, size, 0, out.device)
         arrivals = _arrivals(out, tile)
-        codes = unpacked_codes(a_packed, arrivals, tile.overlap)
+        codes = unpacked_codes(a_packed, arrivals)
         _multiply(codes, b_packed, out, (None, None, None), 0, arrivals, tile)
 
 
@@ -28,7 +28,7 @@ def int4_linear(
     if tokens := out.numel() // outputs:
         tile = choose_tile(tokens, outputs, size, group, out.device)
         arrivals = _arrivals(out, tile)
-        codes, token_scales = quantized_codes(x, top, least_amax, arrivals, tile.overlap)
+        codes, token_scales = quantized_codes(x, top, least_amax, arrivals)
         _multiply(codes, weight, out, (scales, token_scales, bias), group, arrivals, tile)
 
 
@@ -63,11 +63,9 @@ def _multiply(
         partials = out.new_empty(programs, tile.channels, tile.tokens, dtype=torch.float32 if group else torch.int32)
     if tile.persistent:
         programs = min(programs, tile.persistent * hardware(out.device).multiprocessors)
-    if tile.unpacked:
-        weight = unpacked_codes(weight, None, False)
     _int4_product[(programs,)](
         _operand(codes, tile.tma, tile.tokens, run),
-        _operand(weight, tile.tma, tile.channels, tile.depth if tile.unpacked else tile.depth // 2),
+        _operand(weight, tile.tma, tile.channels, tile.depth // 2),
         _operand(out, tile.tma_store, tile.tokens // tile.pieces, tile.channels),
         _operand(epilogue[0], tile.tma_scales, 1, tile.channels),
         *epilogue[1:],
@@ -85,10 +83,8 @@ def _multiply(
         SPLITS=tile.splits,
         PIECES=tile.pieces,
         PERSISTENT=tile.persistent > 0,
-        UNPACKED=tile.unpacked,
-        OVERLAP=tile.overlap,
         num_warps=tile.warps,
         num_stages=tile.stages,
         enable_fp_fusion=True,
-        **({"launch_pdl": True} if tile.overlap else {}),
+        **overlapped(out.device),
     )

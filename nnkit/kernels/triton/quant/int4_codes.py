@@ -11,10 +11,9 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import INTERPRETED, load, own_tile, tile_rows
+from nnkit.kernels.triton.device import INTERPRETED, await_inputs, load, own_tile, tile_rows
 from nnkit.kernels.triton.launch import cdiv, power_of_two, row_tile
 from triton.language import target_info
-from triton.language.extra.cuda import gdc_launch_dependents
 
 
 @triton.jit
@@ -52,13 +51,11 @@ def _int4_unpack(
     tokens: int,
     BYTES: tl.constexpr,
     BLOCKS: tl.constexpr,
-    OVERLAP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     PADDED: tl.constexpr = (BYTES + 15) // 16 * 32
-    if OVERLAP:
-        gdc_launch_dependents()
+    await_inputs()
     row, byte = own_tile(BYTES, ROWS, COLUMNS)
     packed = tl.load(packed_ptr + row * BYTES + byte, (row < tokens) & (byte < BYTES), other=0)
     column = own_tile(2 * BYTES, ROWS, 2 * COLUMNS)[1]
@@ -78,13 +75,11 @@ def _int4_quantize(
     least_amax: float,
     WIDTH: tl.constexpr,
     BLOCKS: tl.constexpr,
-    OVERLAP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     PADDED: tl.constexpr = (WIDTH + 31) // 32 * 32
-    if OVERLAP:
-        gdc_launch_dependents()
+    await_inputs()
     row, within = tile_rows(tl.program_id(0), ROWS), tl.arange(0, COLUMNS)[None, :]
     live = row < tokens
     # As integers, magnitudes keep their order and NaN is the largest. A float maximum would drop it.
@@ -107,24 +102,22 @@ def _int4_quantize(
     _clear(arrivals_ptr, row, live, BLOCKS)
 
 
-def _settings(arrivals: Tensor | None, overlap: bool) -> dict[str, Any]:
-    return {"BLOCKS": 0 if arrivals is None else arrivals.shape[1], "OVERLAP": overlap}
+def _settings(arrivals: Tensor | None) -> dict[str, Any]:
+    return {"BLOCKS": 0 if arrivals is None else arrivals.shape[1]}
 
 
-def unpacked_codes(packed: Tensor, arrivals: Tensor | None, overlap: bool) -> Tensor:
+def unpacked_codes(packed: Tensor, arrivals: Tensor | None) -> Tensor:
     """Codes [T, padded K] of packed rows, at 16 times their values. It zeroes `arrivals` [T, blocks]."""
     size = packed.shape[-1]
     tokens, tile = packed.numel() // size, row_tile(size, 2048, 2048)
     codes = packed.new_empty(tokens, cdiv(size, 16) * 32, dtype=torch.int8)
     _int4_unpack[(cdiv(tokens, tile.rows) * cdiv(size, tile.columns),)](
-        packed, codes, arrivals, tokens, size, **_settings(arrivals, overlap), **tile.options()
+        packed, codes, arrivals, tokens, size, **_settings(arrivals), **tile.options()
     )
     return codes
 
 
-def quantized_codes(
-    x: Tensor, top: int, least_amax: float, arrivals: Tensor | None, overlap: bool
-) -> tuple[Tensor, Tensor]:
+def quantized_codes(x: Tensor, top: int, least_amax: float, arrivals: Tensor | None) -> tuple[Tensor, Tensor]:
     """Codes [T, padded K] from −top to top, and the tokens' scales. It zeroes `arrivals` [T, blocks]."""
     width = x.shape[-1]
     tokens, padded = x.numel() // width, cdiv(width, 32) * 32
@@ -133,7 +126,7 @@ def quantized_codes(
     tile = row_tile(padded, elements, elements, warps=elements // 512)
     codes, token_scales = x.new_empty(tokens, padded, dtype=torch.int8), x.new_empty(tokens, dtype=torch.float32)
     # A fused multiply-add would break near ties otherwise than the definition does.
-    options = _settings(arrivals, overlap) | tile.options() | {"enable_fp_fusion": False}
+    options = _settings(arrivals) | tile.options() | {"enable_fp_fusion": False}
     _int4_quantize[(cdiv(tokens, tile.rows),)](
         x, codes, token_scales, arrivals, tokens, float(top), least_amax, width, **options
     )

@@ -6,10 +6,9 @@ the weights are unpacked. Few tokens then also fill a narrow instruction.
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import load, loop_bound, narrow
+from nnkit.kernels.triton.device import await_inputs, load, loop_bound, narrow
 from nnkit.kernels.triton.moe.experts_operands import element_type, own_turns, pieces_of, tile_at
 from nnkit.kernels.triton.quant.int4_codes import unpack
-from triton.language.extra.cuda import gdc_wait
 
 
 @triton.jit
@@ -89,15 +88,12 @@ def _int4_product(
     SPLITS: tl.constexpr,
     PIECES: tl.constexpr,
     PERSISTENT: tl.constexpr,
-    UNPACKED: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
     """GROUP is 0 for one scale a channel, or none. A step of DEPTH elements has one dot for each RUN of them."""
     PADDED: tl.constexpr = (BYTES + 15) // 16 * 32
     BLOCKS: tl.constexpr = (OUTPUTS + CHANNELS - 1) // CHANNELS
     STEPS: tl.constexpr = (PADDED + DEPTH * SPLITS - 1) // (DEPTH * SPLITS)
-    if OVERLAP:
-        gdc_wait()
+    await_inputs()
     token_tiles = tl.cdiv(tokens, TOKENS)
     for turn in tl.range(loop_bound(own_turns(token_tiles * BLOCKS)) if PERSISTENT else 1, flatten=PERSISTENT):
         work = tl.program_id(0) + turn * tl.num_programs(0)
@@ -108,14 +104,11 @@ def _int4_product(
         total = tl.zeros((CHANNELS, TOKENS), tl.float32 if GROUP else tl.int32)
         for step in tl.range(STEPS, num_stages=STAGES):
             start = (split * STEPS + step) * (DEPTH // 2)
-            if UNPACKED:
-                stored = _load(weights, channel, OUTPUTS, 2 * start, PADDED, CHANNELS, DEPTH)
-            else:
-                stored = _load(weights, channel, OUTPUTS, start, BYTES, CHANNELS, DEPTH // 2)
+            stored = _load(weights, channel, OUTPUTS, start, BYTES, CHANNELS, DEPTH // 2)
             # Cut after unpacking, the bytes would be taken out of their registers one by one.
             runs = pieces_of(stored, DEPTH // RUN)
             for run in tl.static_range(DEPTH // RUN):
-                k, left = 2 * start + run * RUN, runs[run] if UNPACKED else unpack(runs[run])
+                k, left = 2 * start + run * RUN, unpack(runs[run])
                 right = tl.trans(_load(codes, token, tokens, k, PADDED, TOKENS, RUN))
                 if GROUP:
                     row = _load(scales, k // GROUP, PADDED // GROUP, channel, OUTPUTS, 1, CHANNELS)

@@ -27,10 +27,6 @@ class Int4Tile(NamedTuple):
     persistent: int = 0
     # The tokens are stored in this many pieces, which saves shared memory.
     pieces: int = 1
-    # The weights are unpacked beforehand, into scratch.
-    unpacked: bool = False
-    # The product is launched while the codes are being written, and waits for them on the device.
-    overlap: bool = False
 
 
 # A token count takes the tiles of the first of these that holds it, or else of the last.
@@ -40,17 +36,18 @@ _LONGEST_SPLIT = 2**16
 
 # With few tokens the time goes into reading weights. K is split until each multiprocessor has this many programs.
 _FEW_PROGRAMS = 2
-_FEW = Int4Tile(64, 16, 512, stages=4, tma=True)
+_FEW = Int4Tile(64, 16, 512, stages=3, tma=True)
 _FEW_GROUPED = Int4Tile(64, 16, 256, stages=5, tma=True, tma_scales=True)
-# For more tokens: tiles, and their relative speeds when every multiprocessor is busy. Triton waits for each dot with
-# an integer result, so a step is deep, or two programs share a multiprocessor.
-_MANY = {
-    Int4Tile(256, 128, 256, 8, 3, tma=True, tma_store=True, persistent=1, pieces=2): 1.0,
-    Int4Tile(128, 128, 256, 8, 4, tma=True, tma_store=True): 0.8,
-    Int4Tile(128, 64, 256, 8, 5, tma=True, tma_store=True): 0.55,
-}
+# For more tokens: the first tile whose programs reach this many per multiprocessor. Triton waits for each dot with an
+# integer result, so it takes two programs on a multiprocessor to keep the tensor cores busy.
+_MANY = (
+    (3, Int4Tile(128, 128, 128, 4, 4, tma=True, tma_store=True, persistent=2, pieces=4)),
+    (1, Int4Tile(128, 128, 128, 4, 4, tma=True, tma_store=True)),
+    (1, Int4Tile(64, 128, 256, 4, 3, tma=True, tma_store=True)),
+    (0, Int4Tile(64, 64, 256, 4, 4, tma=True, tma_store=True)),
+)
 # Groups need a second accumulator.
-_MANY_GROUPED = {Int4Tile(64, 128, 128, 4, 4, tma=True, tma_scales=True): 1.0}
+_MANY_GROUPED = Int4Tile(64, 128, 128, 4, 4, tma=True, tma_scales=True)
 # This fits in 64 KiB, and suits rows that 16-byte loads cannot read.
 _SMALL = Int4Tile(64, 64, 128)
 
@@ -65,27 +62,25 @@ def choose_tile(tokens: int, outputs: int, size: int, group: int, device: torch.
 def _class_tile(tokens: int, outputs: int, size: int, group: int, device: torch.device) -> Int4Tile:
     multiprocessors, width = hardware(device).multiprocessors, 2 * size
 
-    def time(tile: Int4Tile, speed: float) -> float:
-        waves = cdiv(cdiv(outputs, tile.channels) * cdiv(tokens, tile.tokens), multiprocessors)
-        return waves * tile.channels * tile.tokens / speed
+    def programs(tile: Int4Tile) -> int:
+        return cdiv(outputs, tile.channels) * cdiv(tokens, tile.tokens)
 
     if not hardware(device).roomy or size % 16:
         tile = _SMALL
     elif tokens <= 64:
         tile = _FEW_GROUPED if group else _FEW
     else:
-        tile = min((_MANY_GROUPED if group else _MANY).items(), key=lambda entry: time(*entry))[0]
+        tile = _MANY_GROUPED if group else next(t for least, t in _MANY if programs(t) >= least * multiprocessors)
     # A step has a dot for each group, unrolled.
     depth = min(tile.depth, max(power_of_two(width), 32), 4 * group or tile.depth)
     splits = cdiv(width, _LONGEST_SPLIT)
     if tokens <= 64:
         tile = tile._replace(tokens=tokens)
-        filling = round(_FEW_PROGRAMS * multiprocessors / cdiv(outputs, tile.channels))
+        # Groups take more arithmetic, so they gain from a split that overfills a little.
+        filling = int(_FEW_PROGRAMS * multiprocessors / programs(tile) + (0.5 if group else 0))
         splits = max(splits, min(filling, width // (depth * tile.stages), 8))
     # A product of a single step has no loop to merge with the turns.
     persistent = tile.persistent if splits == 1 and width > depth else 0
     if outputs % 8:
         tile = tile._replace(tma_store=False, tma_scales=False)
-    # The interpreter runs one launch at a time.
-    overlap = tile.overlap and device.type != "cpu"
-    return tile._replace(depth=depth, splits=splits, persistent=persistent, overlap=overlap)
+    return tile._replace(depth=depth, splits=splits, persistent=persistent)

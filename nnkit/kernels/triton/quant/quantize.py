@@ -14,9 +14,9 @@ from nnkit.kernels.triton.quant.groups import own_scales
 # By format, and whether SwiGLU comes first: a tile's columns at most, its values, warps, and a thread's neighbours.
 # With more than 8 of those, Triton passes MXFP4's codes through shared memory.
 _TILES = {
-    ("fp8", True): (1024, 2048, 4, 8),
+    ("fp8", True): (2048, 2048, 8, 8),
     ("fp8", False): (1024, 4096, 4, 16),
-    ("mxfp4", True): (1024, 2048, 4, 8),
+    ("mxfp4", True): (1024, 1024, 4, 8),
     ("mxfp4", False): (1024, 4096, 4, 8),
 }
 

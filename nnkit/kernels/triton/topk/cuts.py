@@ -6,7 +6,7 @@ A NaN fails every comparison here, which keeps it out of every sum.
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import loop_bound
+from nnkit.kernels.triton.device import INTERPRETED, loop_bound
 
 
 @triton.jit
@@ -25,7 +25,7 @@ def tempered(logit: tl.tensor, shape: tl.tuple) -> tl.tensor:
 @triton.jit
 def mass(logit: tl.tensor, shape: tl.tuple) -> tl.tensor:
     """A token's chance over the best one's."""
-    return tl.exp(tempered(logit, shape))
+    return tl.exp2(tempered(logit, shape) * 1.4426950408889634)
 
 
 @triton.jit
@@ -55,29 +55,44 @@ def _value_of(key: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def find_cut(row: tl.tuple, shape: tl.tuple, wanted: tl.tensor, DIGIT: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def _add_threes(a: tl.tensor, b: tl.tensor, c: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tuple:
+    return a + x, b + y, c + z
+
+
+@triton.jit
+def _row_sums(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
+    """In one reduction, since its barriers take the time. The interpreter would run that value by value."""
+    if INTERPRETED:
+        a, b, c = tl.sum(a, 1), tl.sum(b, 1), tl.sum(c, 1)
+    else:
+        a, b, c = tl.reduce((a, b, c), 1, _add_threes)
+    return a[:, None], b[:, None], c[:, None]
+
+
+@triton.jit
+def find_cut(row: tl.tuple, shape: tl.tuple, wanted: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
     """The largest logit at which the weight from the best down reaches `wanted`, and the weight above it.
 
-    A token weighs its mass, or 1 if `shape` is None. Each pass settles DIGIT bits of the cut. Every sum is
-    made in the same order, so a lower pivot's is never smaller.
+    A token weighs its mass, or 1 if `shape` is None. Each pass tries three pivots, which settles two bits
+    of the cut. Every sum is made in the same order, so a lower pivot's is never smaller.
     """
     DTYPE: tl.constexpr = row[0].dtype.element_ty
     BITS: tl.constexpr = DTYPE.primitive_bitwidth
     key, above = tl.full(wanted.shape, -(2 ** (BITS - 1)), tl.int32), tl.zeros_like(wanted)
-    for done in range(DIGIT, BITS + 1, DIGIT):
-        keys, pivots, sums = (), (), ()
-        for digit in tl.static_range(1, 2**DIGIT):
-            keys += (key + (tl.full((1, 1), digit, tl.int32) << BITS - done),)
-            pivots += (_value_of(keys[digit - 1], DTYPE),)
-            sums += (tl.zeros((wanted.shape[0], COLUMNS), tl.float32),)
+    for done in range(2, BITS + 1, 2):
+        quarter = tl.full((1, 1), 1, tl.int32) << BITS - done
+        keys = (key + quarter, key + quarter + quarter, key + quarter + quarter + quarter)
+        pivots = (_value_of(keys[0], DTYPE), _value_of(keys[1], DTYPE), _value_of(keys[2], DTYPE))
+        low = tl.zeros((wanted.shape[0], COLUMNS), tl.float32)
+        middle, high = low, low
         for step in tl.range(loop_bound(tl.cdiv(row[1], COLUMNS)), loop_unroll_factor=4):
             logit, _ = load_logits(row, step, COLUMNS)
-            weight, added = 1.0 if shape is None else mass(logit, shape), ()
-            for i in tl.static_range(2**DIGIT - 1):
-                added += (tl.where(logit >= pivots[i], sums[i] + weight, sums[i]),)
-            sums = added
-        for i in tl.static_range(2**DIGIT - 1):
-            total = tl.sum(sums[i], 1, keep_dims=True)
-            key = tl.where(total >= wanted, keys[i], key)
-            above = tl.where(total >= wanted, above, tl.maximum(above, total))
+            weight = 1.0 if shape is None else mass(logit, shape)
+            low = tl.where(logit >= pivots[0], low + weight, low)
+            middle = tl.where(logit >= pivots[1], middle + weight, middle)
+            high = tl.where(logit >= pivots[2], high + weight, high)
+        totals = _row_sums(low, middle, high)
+        for i in tl.static_range(3):
+            key = tl.where(totals[i] >= wanted, keys[i], key)
+            above = tl.where(totals[i] >= wanted, above, tl.maximum(above, totals[i]))
     return _value_of(key, DTYPE), above

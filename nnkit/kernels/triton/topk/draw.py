@@ -25,10 +25,10 @@ def _weights(row: tl.tuple, shape: tl.tuple, kept: tl.tuple, step: tl.tensor, CO
 
 @triton.jit
 def total_weight(row: tl.tuple, shape: tl.tuple, kept: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
-    total = tl.zeros(row[0].shape, tl.int64)
+    total = tl.zeros((row[0].shape[0], COLUMNS), tl.int64)
     for step in range(loop_bound(tl.cdiv(row[1], COLUMNS))):
-        total += tl.sum(_weights(row, shape, kept, step, COLUMNS), 1, keep_dims=True)
-    return total
+        total += _weights(row, shape, kept, step, COLUMNS)
+    return tl.sum(total, 1, keep_dims=True)
 
 
 @triton.jit

@@ -4,12 +4,13 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import from_order_key, narrow, order_key
+from nnkit.kernels.triton.device import await_inputs, from_order_key, narrow, order_key
+from nnkit.kernels.triton.direct import Direct
 from nnkit.kernels.triton.launch import cdiv
 from nnkit.kernels.triton.topk.window import Rows, last_vector, load_vectors, open_window, row_range
 
 # Vectors of 16 bytes per program, and warps to share them.
-VECTORS, WARPS = 1024, 8
+_VECTORS, _OPTIONS = 1024, {"num_warps": 8}
 
 
 @triton.jit
@@ -35,7 +36,7 @@ def _larger(peak: tl.tensor, value: tl.tensor, SKIP_NAN: tl.constexpr) -> tl.ten
 def _group_maxima(
     input_ptr: tl.tensor,
     shift: int,
-    stride: int,
+    stride: tl.int64,
     length: int,
     begin_ptr: tl.tensor,
     end_ptr: tl.tensor,
@@ -49,6 +50,7 @@ def _group_maxima(
     DTYPE: tl.constexpr = input_ptr.dtype.element_ty
     BITS: tl.constexpr = DTYPE.primitive_bitwidth
     PLACES: tl.constexpr = VECTORS * 128 // BITS
+    await_inputs()
     row, tile = tl.full((1, 1), tl.program_id(0) // tiles, tl.int64), tl.program_id(0) % tiles
     begin, end = row_range(begin_ptr, end_ptr, row, length)
     window = open_window(input_ptr, shift + row * stride, begin, end)
@@ -71,13 +73,14 @@ def _group_maxima(
     tl.store(maxima_ptr + row * eights * 8 + group, narrow(from_order_key(key), DTYPE), group < eights * 8)
 
 
+_launch = Direct(_group_maxima)
+
+
 def group_maxima(rows: Rows, begin: Tensor | None, end: Tensor | None, group: int, skip_nan: bool) -> Rows:
     """The maxima of the rows' windows. A group without entries gives -inf."""
     # Whole eights keep the rows of maxima aligned.
     eights = cdiv(rows.places, 8 * group)
     maxima = rows.base.new_empty(rows.height, 8 * eights)
-    tiles = cdiv(eights * group * maxima.element_size(), 2 * VECTORS)
-    _group_maxima[(rows.height * tiles,)](
-        *rows[:4], begin, end, maxima, eights, tiles, group, skip_nan, VECTORS, num_warps=WARPS
-    )
+    tiles = cdiv(eights * group * maxima.element_size(), 2 * _VECTORS)
+    _launch(rows.height * tiles, _OPTIONS, *rows[:4], begin, end, maxima, eights, tiles, group, skip_nan, _VECTORS)
     return Rows(maxima, 0, 8 * eights, 8 * eights, rows.height)

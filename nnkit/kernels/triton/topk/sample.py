@@ -8,16 +8,17 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import own_rows
-from nnkit.kernels.triton.launch import ASSERTING, cdiv, power_of_two, rows_per_program
+from nnkit.kernels.triton.device import await_inputs, own_rows
+from nnkit.kernels.triton.direct import Direct
+from nnkit.kernels.triton.launch import ASSERTING, cdiv, overlapped, power_of_two, rows_per_program
 from nnkit.kernels.triton.topk.cuts import best_logit, find_cut, mass, mass_above, tempered
 from nnkit.kernels.triton.topk.draw import column_past, split_mix, total_weight
 from nnkit.kernels.triton.topk.select import Outputs
 from nnkit.kernels.triton.topk.topk import select_from_any_length
 from nnkit.kernels.triton.topk.window import as_rows
 
-# For rows up to each width: bits of a cut per pass, columns in a search's tile and in a draw's, and warps.
-TILES = {128: (2, 128, 128, 1), 512: (2, 512, 512, 1), 4096: (2, 1024, 1024, 4), 2**22: (2, 2048, 8192, 16)}
+# For rows up to each width: columns in a search's tile and in a draw's, and warps.
+_TILES = {128: (128, 128, 1), 1024: (512, 512, 4), 4096: (1024, 1024, 8), 2**22: (4096, 8192, 16)}
 
 
 @triton.jit
@@ -33,25 +34,25 @@ def _filter_and_draw(
     temperatures_ptr: tl.tensor,
     top_ps_ptr: tl.tensor,
     min_ps_ptr: tl.tensor,
-    temperature: float,
-    top_p: float,
-    min_p: float,
+    shared_temperature: float,
+    shared_top_p: float,
+    shared_min_p: float,
     seeds_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     logprobs_ptr: tl.tensor,
-    most: int,
+    most: tl.int64,
     rows: int,
     width: int,
     ROWS: tl.constexpr,
-    DIGIT: tl.constexpr,
     SEARCH: tl.constexpr,
     DRAW: tl.constexpr,
 ) -> None:
+    await_inputs()
     number, exists = own_rows(rows, ROWS)
     row = (logits_ptr + number * width, tl.full((), width, tl.int32))
-    temperature = _setting(temperatures_ptr, temperature, number)
-    top_p, min_p = _setting(top_ps_ptr, top_p, number), _setting(min_ps_ptr, min_p, number)
+    temperature = _setting(temperatures_ptr, shared_temperature, number)
+    top_p, min_p = _setting(top_ps_ptr, shared_top_p, number), _setting(min_ps_ptr, shared_min_p, number)
     top_k = tl.full(number.shape, most, tl.int64) if top_ks_ptr is None else tl.load(top_ks_ptr + number)
     tl.device_assert(top_k >= 1, "top_k: expected at least 1")
     tl.device_assert(top_k <= most, "top_k: expected at most the module's top_k")
@@ -68,13 +69,13 @@ def _filter_and_draw(
     cut, ties = tl.where(greedy, best, -float("inf")), tl.full(number.shape, 1.0, tl.float32)
     limited = (top_k < width) & (temperature > 0)
     if tl.max(limited.to(tl.int32)) > 0:
-        found, above = find_cut(row, None, top_k.to(tl.float32), DIGIT, SEARCH)
+        found, above = find_cut(row, None, top_k.to(tl.float32), SEARCH)
         cut, ties = tl.where(limited, found, cut), tl.where(limited, top_k.to(tl.float32) - above, ties)
     limited = (top_p < 1) & (temperature > 0)
     if tl.max(limited.to(tl.int32)) > 0:
         # The best token's mass is 1, so it is always kept.
         wanted = tl.maximum(top_p * (mass_above(row, shape, cut, SEARCH) + ties * mass(cut, shape)), 1.0)
-        found, above = find_cut(row, shape, wanted, DIGIT, SEARCH)
+        found, above = find_cut(row, shape, wanted, SEARCH)
         count = tl.ceil(tl.div_rn(wanted - above, tl.maximum(mass(found, shape), 2.0**-100)))
         tighter = limited & ((found > cut) | ((found == cut) & (count < ties)))
         cut, ties = tl.where(tighter, found, cut), tl.where(tighter, tl.minimum(count, width), ties)
@@ -99,13 +100,16 @@ def _filter_and_draw(
     tl.store(logprobs_ptr + number, tl.where(drawn, logprob, -float("inf")), exists)
 
 
+_launch = Direct(_filter_and_draw)
+
+
 @functools.cache
-def _options(width: int) -> dict[str, Any]:
-    digit, search, draw, warps = next(tile for most, tile in TILES.items() if width <= most)
+def _settings(width: int, device: torch.device) -> tuple[int, int, dict[str, Any]]:
+    search, draw, warps = next(tile for most, tile in _TILES.items() if width <= most)
     if triton.knobs.runtime.interpret:
         # Its time goes by steps, whatever their size.
         search, draw = min(width, 2**15), min(width, 2**13)
-    return {"DIGIT": digit, "SEARCH": search, "DRAW": draw, "num_warps": warps, **ASSERTING}
+    return search, draw, {"num_warps": warps, **ASSERTING, **overlapped(device)}
 
 
 def sample(
@@ -135,7 +139,10 @@ def sample(
         rows = logits.clone(memory_format=torch.contiguous_format)
     width = rows.shape[-1]
     together = rows_per_program(count, power_of_two(width))
-    _filter_and_draw[(cdiv(count, together),)](
+    search, draw, options = _settings(power_of_two(width), rows.device)
+    _launch(
+        cdiv(count, together),
+        options,
         rows,
         candidates,
         top_ks,
@@ -153,5 +160,6 @@ def sample(
         count,
         width,
         together,
-        **_options(power_of_two(width)),
+        search,
+        draw,
     )

@@ -14,7 +14,7 @@ def _scatter_selection(
     grad_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     grad_input_ptr: tl.tensor,
-    slots: int,
+    slots: tl.int64,
     k: int,
     length: int,
     SLOTS: tl.constexpr,

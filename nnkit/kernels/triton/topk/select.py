@@ -1,24 +1,33 @@
-"""The exact top-k of as many candidates as one program's registers hold, written in the order of their indices.
+"""The kernel that selects, and writes its choice in the order of the indices."""
 
-The candidates are a row's whole window, or the groups of it that an earlier selection listed.
-"""
+import functools
+from typing import Any, NamedTuple
 
-from typing import NamedTuple
-
+import torch
 from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import loop_bound, narrow, own_rows
-from nnkit.kernels.triton.launch import ASSERTING, cdiv, power_of_two, rows_per_program
-from nnkit.kernels.triton.topk.planes import count_bits, largest, low_bits, ordered, to_planes
-from nnkit.kernels.triton.topk.window import Rows, last_vector, load_vectors, open_window, row_range
+from nnkit.kernels.triton.device import await_inputs, loop_bound, narrow, own_rows
+from nnkit.kernels.triton.direct import Direct
+from nnkit.kernels.triton.launch import ASSERTING, cdiv, overlapped, power_of_two, rows_per_program
+from nnkit.kernels.triton.topk.candidates import choose, piece_starts, pop_first
+from nnkit.kernels.triton.topk.planes import count_bits
+from nnkit.kernels.triton.topk.window import Rows, open_window, row_range
 
 CAPACITY = 32768
-# A word for each thread of a warp. The interpreter has no warps to fill.
-_FEWEST = 32 if triton.knobs.runtime.interpret else 1024
+# The interpreter has no warps to fill.
+_FEWEST = 32 if triton.knobs.runtime.interpret else 2048
 # Warps for each number of candidates, of 2 bytes and of 4.
-WARPS = {1024: (1, 1), 2048: (1, 2), 4096: (2, 4), 8192: (4, 8), 16384: (8, 8), 32768: (8, 16)}
+_WARPS = {2048: (2, 2), 4096: (2, 2), 8192: (4, 4), 16384: (8, 8), 32768: (8, 16)}
+
+
+class Groups(NamedTuple):
+    """Each row's k best groups of `size` places. Given `maxima`, the kernel first lists them itself."""
+
+    listed: Tensor | None = None
+    size: int = 0
+    maxima: Rows | None = None
 
 
 class Outputs(NamedTuple):
@@ -33,84 +42,61 @@ class Outputs(NamedTuple):
 
 
 @triton.jit
-def _piece_starts(
-    groups_ptr: tl.tensor, row: tl.tensor, k: int, stop: tl.tensor, GROUP: tl.constexpr, WORDS: tl.constexpr
-) -> tl.tuple:
-    """A word is one or more pieces of neighbours. This is the first place [ROWS, WORDS] of each."""
-    first = tl.broadcast_to(tl.arange(0, WORDS)[None, :] * 32, (row.shape[0], WORDS))
-    if groups_ptr is None:
-        starts = (first,)
-    else:
-        starts = ()
-        for within in tl.static_range(0, 32, GROUP):
-            slot = (first + within) // GROUP
-            group = tl.load(groups_ptr + row * k + slot, slot < k, other=0)
-            starts += (tl.where(slot < k, group * GROUP + (first + within) % GROUP, stop),)
-    return starts
+def _list_best_groups(
+    maxima_ptr: tl.tensor,
+    eights: int,
+    groups_ptr: tl.tensor,
+    row: tl.tensor,
+    exists: tl.tensor,
+    k: int,
+    WORDS: tl.constexpr,
+) -> None:
+    zero = tl.zeros(row.shape, tl.int32)
+    window = (maxima_ptr + row * eights * 8, zero, zero + eights * 8)
+    starts = piece_starts(None, row, k, window[2], 0, WORDS)
+    chosen, slot, _ = choose(window, starts, exists, k, "highest")
+    for _step in range(loop_bound(tl.max(count_bits(chosen)))):
+        group, rest = pop_first(chosen, starts)
+        tl.store(groups_ptr + row * k + slot, group, chosen != 0)
+        chosen, slot = rest, slot + 1
+    # Other threads read the list.
+    tl.debug_barrier()
 
 
-@triton.jit
-def _load_candidates(window: tl.tuple, starts: tl.tuple, BITS: tl.constexpr) -> tl.tuple:
-    """The planes of the pieces at `starts`, and the set of those places that are entries."""
-    PIECE: tl.constexpr = 32 // len(starts)
-    _, lead, stop = window
-    last, words, entries = last_vector(window, BITS), (), tl.zeros_like(starts[0])
-    for piece in tl.static_range(len(starts)):
-        start = starts[piece]
-        for within in tl.static_range(0, PIECE, 128 // BITS):
-            words += load_vectors(window, last, start + within, BITS)
-        entries |= (low_bits(stop - start, PIECE) ^ low_bits(lead - start, PIECE)) << piece * PIECE
-    return to_planes(words), entries
-
-
-@triton.jit
-def _place_of(bit: tl.tensor, starts: tl.tuple) -> tl.tensor:
-    PIECE: tl.constexpr = 32 // len(starts)
-    start = starts[0]
-    for piece in tl.static_range(1, len(starts)):
-        start = tl.where(bit >= piece * PIECE, starts[piece] - piece * PIECE, start)
-    return start + bit
-
-
-@triton.jit(do_not_specialize=["shift", "stride", "length", "rows", "index_fill", "k"])
+@triton.jit(do_not_specialize=["shift", "stride", "length", "rows", "eights", "index_fill", "k"])
 def _select(
     input_ptr: tl.tensor,
     shift: int,
-    stride: int,
+    stride: tl.int64,
     length: int,
     rows: int,
     begin_ptr: tl.tensor,
     end_ptr: tl.tensor,
     groups_ptr: tl.tensor,
+    maxima_ptr: tl.tensor,
+    eights: int,
     indices_ptr: tl.tensor,
     values_ptr: tl.tensor,
     positions_ptr: tl.tensor,
     offset_ptr: tl.tensor,
-    index_fill: int,
+    index_fill: tl.int64,
     value_fill: float,
     k: int,
     GROUP: tl.constexpr,
     NAN: tl.constexpr,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
+    MAXIMA_WORDS: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = input_ptr.dtype.element_ty
+    await_inputs()
     row, exists = own_rows(rows, ROWS)
+    if maxima_ptr is not None:
+        _list_best_groups(maxima_ptr, eights, groups_ptr, row, exists, k, MAXIMA_WORDS)
     begin, end = row_range(begin_ptr, end_ptr, row, length)
     window = open_window(input_ptr, shift + row * stride, begin, end)
-    starts = _piece_starts(groups_ptr, row, k, window[2], GROUP, WORDS)
-    planes, entries = _load_candidates(window, starts, DTYPE.primitive_bitwidth)
-    keys, nan = ordered(planes, DTYPE.fp_mantissa_width)
-
-    has_nan = tl.zeros_like(exists)
-    if NAN == "skip":
-        entries &= nan ^ -1
-    elif NAN != "highest":
-        has_nan = tl.max((nan & entries != 0).to(tl.int32), 1, keep_dims=True) > 0
-        if NAN == "abort":
-            tl.device_assert(has_nan == 0, "input: expected no NaN between begin and end")
-        entries = tl.where(has_nan, 0, entries)
-    chosen, slot = largest(keys, tl.where(exists, entries, 0), k)
+    starts = piece_starts(groups_ptr, row, k, window[2], GROUP, WORDS)
+    picked, slot, has_nan = choose(window, starts, exists, k, NAN)
 
     offset = 0
     if offset_ptr is not None:
@@ -118,11 +104,9 @@ def _select(
         if indices_ptr.dtype.element_ty == tl.int32:
             fits = (offset >= -(2**31)) & (offset <= 2**31 - end.to(tl.int64))
             tl.device_assert(fits, "output_idx_offset: expected offsets that keep the indices within int32")
-    counts = count_bits(chosen)
-    filled = tl.sum(counts, 1, keep_dims=True)
-    for _ in range(loop_bound(tl.max(tl.max(counts, 1), 0))):
-        rest = chosen & (chosen - 1)
-        place = _place_of(count_bits((chosen - 1) ^ rest), starts)
+    chosen = picked
+    for _ in range(loop_bound(tl.max(count_bits(chosen)))):
+        place, rest = pop_first(chosen, starts)
         position = place + (begin - window[1])
         tl.store(indices_ptr + row * k + slot, position + offset, chosen != 0)
         if values_ptr is not None:
@@ -131,6 +115,9 @@ def _select(
             tl.store(positions_ptr + row * k + slot, position, chosen != 0)
         chosen, slot = rest, slot + 1
 
+    filled = tl.where(has_nan, 0, tl.minimum(end - begin, k))
+    if NAN == "skip":
+        filled = tl.sum(count_bits(picked), 1, keep_dims=True)
     for step in range(loop_bound(tl.cdiv(k - tl.min(tl.where(exists, filled, k)), WORDS))):
         slot = filled + step * WORDS + tl.arange(0, WORDS)[None, :]
         empty = exists & (slot < k)
@@ -141,23 +128,34 @@ def _select(
             tl.store(positions_ptr + row * k + slot, -1, empty)
 
 
-def select(
-    rows: Rows,
-    begin: Tensor | None,
-    end: Tensor | None,
-    groups: Tensor | None,
-    group: int,
-    nan: str,
-    outputs: Outputs,
-) -> None:
-    """Select from the rows, or from their `groups` [R, k] of `group` places each.
+_launch = Direct(_select)
 
-    `nan` is "abort", "mark", "skip" (a NaN is no entry) or "highest".
-    """
-    k = outputs.indices.shape[-1]
-    candidates = max(power_of_two(rows.places if groups is None else k * group), _FEWEST)
-    together = rows_per_program(rows.height, candidates // 8)
-    warps = WARPS[max(candidates, 1024)][rows.base.element_size() // 4]
-    _select[(cdiv(rows.height, together),)](
-        *rows, begin, end, groups, *outputs, k, group, nan, together, candidates // 32, num_warps=warps, **ASSERTING
+
+@functools.cache
+def _options(candidates: int, itemsize: int, device: torch.device) -> dict[str, Any]:
+    return {"num_warps": _WARPS[max(candidates, 2048)][itemsize // 4], **ASSERTING, **overlapped(device)}
+
+
+def select(rows: Rows, begin: Tensor | None, end: Tensor | None, groups: Groups, nan: str, outputs: Outputs) -> None:
+    """`nan` is "abort", "mark", "skip" (a NaN is no entry) or "highest"."""
+    k, (listed, size, maxima) = outputs.indices.shape[-1], groups
+    candidates = max(power_of_two(k * size or rows.places), _FEWEST)
+    peaks = max(power_of_two(maxima.length), _FEWEST) if maxima else 0
+    most = max(candidates, peaks)
+    together = rows_per_program(rows.height, most // 8)
+    _launch(
+        cdiv(rows.height, together),
+        _options(most, rows.base.element_size(), rows.base.device),
+        *rows,
+        begin,
+        end,
+        listed,
+        *((maxima.base, maxima.length // 8) if maxima else (None, 0)),
+        *outputs,
+        k,
+        size,
+        nan,
+        together,
+        candidates // 32,
+        peaks // 32,
     )

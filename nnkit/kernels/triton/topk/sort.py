@@ -4,13 +4,11 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import order_key, own_rows
-from nnkit.kernels.triton.launch import cdiv, rows_per_program
+from nnkit.kernels.triton.device import await_inputs, order_key, own_rows
+from nnkit.kernels.triton.direct import Direct
+from nnkit.kernels.triton.launch import cdiv, overlapped, rows_per_program
 from nnkit.kernels.triton.topk.select import Outputs
 from nnkit.kernels.triton.topk.window import Rows, row_range
-
-# Slots that a warp takes.
-SLOTS_PER_WARP = 128
 
 
 @triton.jit
@@ -42,6 +40,7 @@ def _sort_selection(
     ROWS: tl.constexpr,
     LEVELS: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, exists = own_rows(rows, ROWS)
     begin, end = row_range(begin_ptr, end_ptr, row, length)
     slot = tl.arange(0, 2**LEVELS)[None, :]
@@ -62,11 +61,13 @@ def _sort_selection(
         tl.store(sorted_positions_ptr + target, tl.load(positions_ptr + source, mask), mask)
 
 
+_launch = Direct(_sort_selection)
+
+
 def sort_selection(source: Outputs, target: Outputs, rows: Rows, begin: Tensor | None, end: Tensor | None) -> None:
     k = source.indices.shape[-1]
     levels = max((k - 1).bit_length(), 5)
     together = rows_per_program(rows.height, 2**levels)
-    warps = min(cdiv(2**levels, SLOTS_PER_WARP), 16)
-    _sort_selection[(cdiv(rows.height, together),)](
-        *source[:3], *target[:3], begin, end, rows.height, rows.length, k, together, levels, num_warps=warps
-    )
+    options = {"num_warps": min(2**levels // 32, 16), **overlapped(rows.base.device)}
+    sizes = (rows.height, rows.length, k, together, levels)
+    _launch(cdiv(rows.height, together), options, *source[:3], *target[:3], begin, end, *sizes)

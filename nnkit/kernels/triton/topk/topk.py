@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nnkit.kernels.triton.launch import power_of_two
 from nnkit.kernels.triton.topk.maxima import group_maxima
-from nnkit.kernels.triton.topk.select import CAPACITY, Outputs, select
+from nnkit.kernels.triton.topk.select import CAPACITY, Groups, Outputs, select
 from nnkit.kernels.triton.topk.sort import sort_selection
 from nnkit.kernels.triton.topk.window import Rows, as_rows
 
@@ -25,13 +25,17 @@ def _group(length: int, k: int) -> int:
 
 def select_from_any_length(rows: Rows, begin: Tensor | None, end: Tensor | None, nan: str, outputs: Outputs) -> None:
     length, k = rows.places, outputs.indices.shape[-1]
-    groups, group = None, 0
+    groups = Groups()
     if length > CAPACITY:
-        group = _group(power_of_two(length), power_of_two(k))
-        groups = rows.base.new_empty((rows.height, k), dtype=torch.int32)
-        maxima = group_maxima(rows, begin, end, group, skip_nan=nan == "skip")
-        select_from_any_length(maxima, None, None, "highest", Outputs(groups))
-    select(rows, begin, end, groups, group, nan, outputs)
+        size, listed = (
+            _group(power_of_two(length), power_of_two(k)),
+            rows.base.new_empty((rows.height, k), dtype=torch.int32),
+        )
+        maxima = group_maxima(rows, begin, end, size, skip_nan=nan == "skip")
+        groups = Groups(listed, size, maxima if maxima.length <= CAPACITY else None)
+        if groups.maxima is None:
+            select_from_any_length(maxima, None, None, "highest", Outputs(listed))
+    select(rows, begin, end, groups, nan, outputs)
 
 
 def topk_forward(
@@ -40,25 +44,18 @@ def topk_forward(
     end: Tensor | None,
     offset: Tensor | None,
     indices: Tensor,
+    values: Tensor | None,
+    positions: Tensor | None,
     abort: bool,
     by_value: bool,
     index_fill: int,
     value_fill: float,
-    with_values: bool,
-    with_positions: bool,
-    values: Tensor,
-    positions: Tensor,
 ) -> None:
     rows, nan = as_rows(input), "abort" if abort else "mark"
-    outputs = Outputs(
-        indices, values if with_values else None, positions if with_positions else None, offset, index_fill, value_fill
-    )
+    outputs = Outputs(indices, values, positions, offset, index_fill, value_fill)
     if not by_value:
         return select_from_any_length(rows, begin, end, nan, outputs)
-    unsorted = outputs._replace(
-        indices=torch.empty_like(indices),
-        values=input.new_empty(indices.shape),
-        positions=torch.empty_like(positions) if with_positions else None,
-    )
+    scratch = None if positions is None else torch.empty_like(positions)
+    unsorted = Outputs(torch.empty_like(indices), input.new_empty(indices.shape), scratch, *outputs[3:])
     select_from_any_length(rows, begin, end, nan, unsorted)
     sort_selection(unsorted, outputs, rows, begin, end)

@@ -69,12 +69,14 @@ def open_window(base_ptr: tl.tensor, row_start: tl.tensor, begin: tl.tensor, end
 def last_vector(window: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
     """The vector [ROWS, 1, 4] that `stop` cuts. Read whole, it could pass the end of the tensor."""
     pointer, _, stop = window
-    start, part = stop & -(128 // BITS), tl.arange(0, 4)[None, None, :]
-    pointer = pointer.to(tl.pointer_type(tl.uint16 if BITS == 16 else tl.int32)) + start
-    vector = tl.zeros((stop.shape[0], 1, 4), tl.int32)
-    for i in tl.static_range(128 // BITS - 1):
-        bits = tl.load(pointer + i, start + i < stop, other=0).to(tl.int32) << (i * BITS % 32)
-        vector |= tl.where(part == i * BITS // 32, bits[:, :, None], 0)
+    place = (stop & -(128 // BITS))[:, :, None] + tl.arange(0, 4)[None, None, :] * (32 // BITS)
+    pointer, stop = (
+        pointer.to(tl.pointer_type(tl.uint16 if BITS == 16 else tl.int32))[:, :, None] + place,
+        stop[:, :, None],
+    )
+    vector = tl.load(pointer, place < stop, other=0).to(tl.int32)
+    if BITS == 16:
+        vector |= tl.load(pointer + 1, place + 1 < stop, other=0).to(tl.int32) << 16
     return vector
 
 
