@@ -69,13 +69,13 @@ def backend_for(device: torch.device | str) -> str:
 
 def _select(op: str, implemented: Sequence[str], device: torch.device, limit: str | None) -> str:
     """The backend that runs `op`. `limit` names a limit of the kernels that the inputs exceed, if any."""
-    setting = _setting.name
-    if setting == "eager" or (setting == "auto" and device.type in ("cpu", "meta")):
+    setting, device_type = _setting.name, device.type
+    if setting == "eager" or (setting == "auto" and device_type in ("cpu", "meta")):
         return "eager"
 
     backend = "triton" if setting == "auto" else setting
     if backend in implemented:
-        reason = _device_obstacle(device.type, device.index) or limit
+        reason = _device_obstacle(device_type, device.index) or limit
     else:
         reason = f"there is no {backend} kernel"
 

@@ -46,16 +46,12 @@ def check_topk(
             check.tensor(name, per_row, input.shape[:-1], dtypes=check.INDICES, device=input.device)
     if output_idx is not None:
         check.tensor("output_idx", output_idx, (*input.shape[:-1], topk), dtypes=(indices_type,), device=input.device)
-    largest = _largest(indices_type)
+    largest = 2**31 - 1 if indices_type == torch.int32 else 2**63 - 1
     check.integer("idx_oob_fill_value", idx_oob_fill_value, low=-largest - 1, high=largest)
     fill = value_oob_fill_value
     if not isinstance(fill, float) or (fill > -math.inf and fill < math.inf):
         bound = torch.finfo(input.dtype).max
         check.number("value_oob_fill_value", fill, low=-bound, high=bound)
-
-
-def _largest(indices_type: torch.dtype) -> int:
-    return 2**31 - 1 if indices_type == torch.int32 else 2**63 - 1
 
 
 def require_valid_rows(

@@ -59,9 +59,9 @@ def kernel(
                 argument if type(argument) in _SCALARS or at in uncopied else _dense(argument)
                 for at, argument in enumerate(arguments)
             ]
-            device = arguments[0].device
-            if device.type == "cuda" and device.index != torch.cuda.current_device():
-                with torch.cuda.device(device):
+            first = arguments[0]
+            if first.is_cuda and first.get_device() != torch._C._cuda_getDevice():
+                with torch.cuda.device(first.device):
                     launcher(backend)(*dense, *listed)
             else:
                 launcher(backend)(*dense, *listed)

@@ -5,11 +5,14 @@ from typing import Any
 
 import torch
 
+from triton import knobs
+
 
 class Direct:
     """`Direct(kernel)(programs, options, *arguments)` does what `kernel[(programs,)](*arguments, **options)` does.
 
-    The first argument is a tensor, and every tensor is aligned. Run-time numbers are annotated, which fixes their type.
+    The first argument is a tensor. Tensors are aligned, and their parameters' names end in `_ptr`. Run-time numbers
+    are annotated, which fixes their type.
     """
 
     def __init__(self, kernel: Any) -> None:
@@ -25,17 +28,22 @@ class Direct:
             ]
 
     def __call__(self, programs: int, options: dict[str, Any], *arguments: Any) -> None:
-        if not self._enabled:
+        # Only Triton's own launch calls the hooks of a profiler such as Proton.
+        if not self._enabled or getattr(knobs.runtime.launch_enter_hook, "calls", True):
             self._kernel[(programs,)](*arguments, **options)
             return
-        key = (
-            arguments[0].get_device(),
-            self._constants(arguments),
-            *options.items(),
-            *[None if (tensor := arguments[at]) is None else tensor.dtype for at in self._pointers],
-            *[(arguments[at] == 1, arguments[at] % 16 == 0) for at in self._specialized],
-        )
-        if (compiled := self._compiled.get(key)) is None:
-            self._compiled[key] = self._kernel[(programs,)](*arguments, **options)
+        device, plain = arguments[0].get_device(), list(arguments)
+        key = [device, self._constants(arguments), *options.items()]
+        for at in self._pointers:
+            if (tensor := arguments[at]) is not None:
+                key += (at, tensor.dtype)
+                plain[at] = tensor.data_ptr()
+        for at in self._specialized:
+            key += (arguments[at] == 1, arguments[at] % 16 == 0)
+        compiled = self._compiled.get(found := tuple(key))
+        if compiled is None:
+            self._compiled[found] = self._kernel[(programs,)](*arguments, **options)
         else:
-            compiled[programs, 1, 1](*arguments)
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            # The three that are None: launch metadata, and the hooks before and after.
+            compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None, *plain)

@@ -8,6 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
+# Read once, as Triton reads it when it defines a kernel.
+_INTERPRETED = triton.knobs.runtime.interpret
 # Launch options that keep a kernel's `tl.device_assert`, which saves the launches of a separate check.
 ASSERTING = {"debug": True, "sanitize_overflow": False}
 
@@ -49,7 +51,7 @@ def hardware(device: torch.device) -> Hardware:
 @functools.cache
 def overlapped(device: torch.device) -> dict[str, bool]:
     """Launch options that let Hopper start a kernel while the one before it ends. It must call `await_inputs`."""
-    return {"launch_pdl": True} if hardware(device).roomy and not triton.knobs.runtime.interpret else {}
+    return {"launch_pdl": True} if hardware(device).roomy and not _INTERPRETED else {}
 
 
 # Triton's own two go through its constexpr machinery, at a few microseconds a call.
@@ -88,9 +90,9 @@ def _filling(slots: int, siblings: int) -> int:
 
 def rows_per_program(rows: int, width: int) -> int:
     """One, for kernels that give a row a program. The interpreter's time goes by programs, so it takes many."""
-    return max(min(power_of_two(rows), 2**19 // width), 1) if triton.knobs.runtime.interpret else 1
+    return max(min(power_of_two(rows), 2**19 // width), 1) if _INTERPRETED else 1
 
 
 def loop_count(count: int) -> Any:
     """A kernel argument that bounds a loop. Triton 3.6's interpreter fails on a plain int under NumPy 2.4."""
-    return tl.constexpr(count) if triton.knobs.runtime.interpret else count
+    return tl.constexpr(count) if _INTERPRETED else count

@@ -63,6 +63,26 @@ def _list_best_groups(
     tl.debug_barrier()
 
 
+@triton.jit
+def _write_entries(
+    indices_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    target: tl.tensor,
+    window: tl.tuple,
+    place: tl.tensor,
+    begin: tl.tensor,
+    offset: tl.tensor,
+    mask: tl.tensor,
+) -> None:
+    position = place + (begin - window[1])
+    tl.store(indices_ptr + target, position + offset, mask)
+    if values_ptr is not None:
+        tl.store(values_ptr + target, tl.load(window[0] + place, mask), mask)
+    if positions_ptr is not None:
+        tl.store(positions_ptr + target, position, mask)
+
+
 @triton.jit(do_not_specialize=["shift", "stride", "length", "rows", "eights", "index_fill", "k"])
 def _select(
     input_ptr: tl.tensor,
@@ -104,23 +124,33 @@ def _select(
         if indices_ptr.dtype.element_ty == tl.int32:
             fits = (offset >= -(2**31)) & (offset <= 2**31 - end.to(tl.int64))
             tl.device_assert(fits, "output_idx_offset: expected offsets that keep the indices within int32")
-    chosen = picked
+    # A row of at most k entries is copied below, where neighbouring threads write neighbouring slots.
+    whole = (end - begin <= k) & (NAN != "skip")
+    chosen = tl.where(whole, 0, picked)
     for _ in range(loop_bound(tl.max(count_bits(chosen)))):
         place, rest = pop_first(chosen, starts)
-        position = place + (begin - window[1])
-        tl.store(indices_ptr + row * k + slot, position + offset, chosen != 0)
-        if values_ptr is not None:
-            tl.store(values_ptr + row * k + slot, tl.load(window[0] + place, chosen != 0), chosen != 0)
-        if positions_ptr is not None:
-            tl.store(positions_ptr + row * k + slot, position, chosen != 0)
+        _write_entries(
+            indices_ptr, values_ptr, positions_ptr, row * k + slot, window, place, begin, offset, chosen != 0
+        )
         chosen, slot = rest, slot + 1
 
-    filled = tl.where(has_nan, 0, tl.minimum(end - begin, k))
-    if NAN == "skip":
-        filled = tl.sum(count_bits(picked), 1, keep_dims=True)
-    for step in range(loop_bound(tl.cdiv(k - tl.min(tl.where(exists, filled, k)), WORDS))):
-        slot = filled + step * WORDS + tl.arange(0, WORDS)[None, :]
-        empty = exists & (slot < k)
+    filled = tl.sum(count_bits(picked), 1, keep_dims=True) if NAN == "skip" else tl.minimum(end - begin, k)
+    filled = tl.where(has_nan, 0, filled)
+    done = tl.where(exists, tl.where(whole, 0, filled), k)
+    for step in range(loop_bound(tl.cdiv(k - tl.min(done), WORDS))):
+        slot = done + step * WORDS + tl.arange(0, WORDS)[None, :]
+        _write_entries(
+            indices_ptr,
+            values_ptr,
+            positions_ptr,
+            row * k + slot,
+            window,
+            window[1] + slot,
+            begin,
+            offset,
+            slot < filled,
+        )
+        empty = (slot >= filled) & (slot < k)
         tl.store(indices_ptr + row * k + slot, tl.where(has_nan & (slot == 0), 0x3F3F3F3F, index_fill), empty)
         if values_ptr is not None:
             tl.store(values_ptr + row * k + slot, narrow(tl.full(slot.shape, value_fill, tl.float32), DTYPE), empty)
@@ -131,31 +161,19 @@ def _select(
 _launch = Direct(_select)
 
 
-@functools.cache
-def _options(candidates: int, itemsize: int, device: torch.device) -> dict[str, Any]:
-    return {"num_warps": _WARPS[max(candidates, 2048)][itemsize // 4], **ASSERTING, **overlapped(device)}
+@functools.lru_cache(1024)
+def _settings(candidates: int, maxima: int, itemsize: int, device: torch.device) -> tuple[int, int, dict[str, Any]]:
+    """The words of each selection, and the launch options."""
+    candidates, maxima = max(power_of_two(candidates), _FEWEST), maxima and max(power_of_two(maxima), _FEWEST)
+    warps = _WARPS[max(candidates, maxima, 2048)][itemsize // 4]
+    return candidates // 32, maxima // 32, {"num_warps": warps, **ASSERTING, **overlapped(device)}
 
 
 def select(rows: Rows, begin: Tensor | None, end: Tensor | None, groups: Groups, nan: str, outputs: Outputs) -> None:
     """`nan` is "abort", "mark", "skip" (a NaN is no entry) or "highest"."""
-    k, (listed, size, maxima) = outputs.indices.shape[-1], groups
-    candidates = max(power_of_two(k * size or rows.places), _FEWEST)
-    peaks = max(power_of_two(maxima.length), _FEWEST) if maxima else 0
-    most = max(candidates, peaks)
-    together = rows_per_program(rows.height, most // 8)
-    _launch(
-        cdiv(rows.height, together),
-        _options(most, rows.base.element_size(), rows.base.device),
-        *rows,
-        begin,
-        end,
-        listed,
-        *((maxima.base, maxima.length // 8) if maxima else (None, 0)),
-        *outputs,
-        k,
-        size,
-        nan,
-        together,
-        candidates // 32,
-        peaks // 32,
-    )
+    k, (listed, size, maxima), base = outputs.indices.shape[-1], groups, rows.base
+    peaks, count = (maxima.base, maxima.length) if maxima else (None, 0)
+    words, maxima_words, options = _settings(k * size or rows.places, count, base.element_size(), base.device)
+    together = rows_per_program(rows.height, 4 * (words + maxima_words))
+    constants = (size, nan, together, words, maxima_words)
+    _launch(cdiv(rows.height, together), options, *rows, begin, end, listed, peaks, count // 8, *outputs, k, *constants)
