@@ -9,6 +9,7 @@ import argparse
 import copy
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,19 +34,29 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--tokens", type=_integer(2), default=8192, metavar="N", help="from the text's start; default: %(default)s")
     add("--context", type=_integer(2), default=1024, metavar="N", help="tokens per window; default: %(default)s")
     add("--group-sizes", nargs="+", type=int, metavar="N", help="default: those of 128, 64 and 32 that fit the model")
+    add("--skip", nargs="+", default=[], metavar="MODULE", help="names of modules to leave in float32")
     add("--device", type=_device, default="cpu", help="default: %(default)s")
     return parser.parse_args(argv)
 
 
 def load(name: str) -> tuple[Any, Any]:
     try:
+        from safetensors import SafetensorError
         from transformers import AutoModelForCausalLM, AutoTokenizer
     except ImportError:
         raise UserError("this example needs transformers: pip install transformers") from None
+    # A hub name has at most one slash, and starts with neither that nor a dot.
+    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise UserError(f"--model: no such folder: {name}")
     try:
-        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
+        model, report = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(f"--model: cannot load {name}: {' '.join(str(error).split())}") from None
+    # transformers would make them up at random.
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"--model: {name} lacks {len(missing)} float weights, such as {missing[0]}")
+    return model, tokenizer
 
 
 @torch.no_grad()
@@ -76,9 +87,15 @@ def run(flags: argparse.Namespace) -> None:
     ids = torch.tensor(tokenizer(text, verbose=False).input_ids[: flags.tokens], device=flags.device)
     if len(ids) < 2:
         raise UserError(f"--data: expected a text of at least 2 tokens, got {len(ids)}")
+    if ids.max() >= (known := model.get_input_embeddings().num_embeddings):
+        raise UserError(f"--model: {flags.model}'s tokenizer gives the id {ids.max()}, past its {known} embeddings")
+    for name in flags.skip:
+        if name not in dict(model.named_modules()):
+            raise UserError(f"--skip: {flags.model} has no module named {name}")
     # The output layer stays as it is, whether or not it is tied to the embedding.
-    head = [name for name, module in model.named_modules() if module is model.get_output_embeddings()]
-    layers = [module for name, module in model.named_modules() if type(module) is nn.Linear and name not in head]
+    skip = [name for name, module in model.named_modules() if module is model.get_output_embeddings()] + flags.skip
+    skipped = {module for name in skip for module in model.get_submodule(name).modules()}
+    layers = [module for module in model.modules() if type(module) is nn.Linear and module not in skipped]
     if not layers:
         raise UserError(f"--model: {flags.model} has no nn.Linear layers to convert")
     sizes = group_sizes(flags.group_sizes, layers)
@@ -90,9 +107,14 @@ def run(flags: argparse.Namespace) -> None:
     print(f"| float32 | float32 | {perplexity(model, ids, context):.2f} |", flush=True)
     for bits in (8, 4):
         for size in (None, *sizes):
-            converted = nnkit.convert_to_int4(copy.deepcopy(model), group_size=size, activation_bits=bits, skip=head)
+            converted = nnkit.convert_to_int4(copy.deepcopy(model), group_size=size, activation_bits=bits, skip=skip)
             scales = "per channel" if size is None else f"groups of {size}"
-            print(f"| 4 bits, {scales} | {bits} bits | {perplexity(converted, ids, context):.2f} |", flush=True)
+            try:
+                print(f"| 4 bits, {scales} | {bits} bits | {perplexity(converted, ids, context):.2f} |", flush=True)
+            except RuntimeError as error:
+                if "Int4Linear.weight" not in str(error):
+                    raise
+                raise UserError(str(error).replace("convert_to_int4's skip", "--skip")) from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

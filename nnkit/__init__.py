@@ -10,7 +10,8 @@ from nnkit.modules.engram import Engram
 from nnkit.modules.engram_cache import EngramCache
 from nnkit.modules.engram_gate import EngramGate
 from nnkit.modules.engram_loader import load_engram
-from nnkit.modules.int4_linear import Int4Linear, convert_to_int4
+from nnkit.modules.int4_convert import convert_to_int4
+from nnkit.modules.int4_linear import Int4Linear
 from nnkit.modules.mhc import MHCBlock, MHCExpand, MHCHead
 from nnkit.modules.mhc_stack import MHCStack
 from nnkit.modules.moe import Experts, MoE

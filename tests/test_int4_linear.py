@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -84,12 +85,12 @@ def test_the_state_dict():
         "packed_weight": (6, 128, torch.uint8),
         "scales": (2, 6, torch.float32),
         "bias": (6, torch.bfloat16),
-        "settings": (3, torch.int64),
+        "settings": (2, torch.int64),
     }
-    assert state["settings"].tolist() == [256, 128, 8]
+    assert state["settings"].tolist() == [256, 128]
 
 
-@pytest.mark.parametrize("other", [{"in_features": 63}, {"group_size": 32}, {"activation_bits": 4}, {}], ids=str)
+@pytest.mark.parametrize("other", [{"in_features": 63}, {"group_size": 32}, {}], ids=str)
 def test_another_layers_state_is_refused_whole(other):
     layer, state = Int4Linear(64, 4), Int4Linear(**{"in_features": 64, "out_features": 4} | other).state_dict()
     if not other:
@@ -206,6 +207,25 @@ def test_models_that_look_at_a_layers_weight(build):
     assert 0 < dissimilarity(convert_to_int4(model)(*arguments)[0], before) < 2e-2
 
 
+def test_a_converted_transformers_model_is_saved_and_loaded(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=9, tie_word_embeddings=True, **sizes)
+    saved, loaded = (convert_to_int4(transformers.AutoModelForCausalLM.from_config(config)) for _ in range(2))
+    safetensors.torch.save_model(saved, tmp_path / "int4.safetensors")
+    safetensors.torch.load_model(loaded, tmp_path / "int4.safetensors")
+    ids = torch.arange(9)[None]
+    assert torch.equal(loaded(ids).logits, saved(ids).logits)
+
+
+def test_a_loaded_layer_keeps_its_activation_bits_and_takes_the_states_dtype():
+    layer = Int4Linear(64, 8, activation_bits=4, device="meta")
+    layer.load_state_dict(Int4Linear(64, 8, dtype=torch.bfloat16).state_dict(), assign=True)
+    assert (layer.activation_bits, f"{layer.weight}") == (4, "<no values: dtype=torch.bfloat16, device=cpu>")
+    with pytest.raises(RuntimeError, match=r"The layer is Int4Linear\(in_features=64"):
+        torch.cat([layer.weight])
+
+
 def test_the_perplexity_example(tmp_path, monkeypatch, capsys):
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     monkeypatch.setattr(sys, "path", [str(Path(__file__).parents[1] / "examples"), *sys.path])
@@ -229,6 +249,15 @@ def test_the_perplexity_example(tmp_path, monkeypatch, capsys):
 
     assert main([*command, "--group-sizes", "64"]) == 2
     assert "error: --group-sizes: expected a divisor" in capsys.readouterr().err
+    for weights, reason in ((convert_to_int4(model).state_dict(), "lacks"), (None, "cannot load")):
+        (tmp_path / "model.safetensors").write_bytes(safetensors.torch.save(weights) if weights else b"cut off")
+        assert main(command) == 2
+        assert reason in capsys.readouterr().err
+    assert main(["--model", str(tmp_path / "absent"), "--data", str(text)]) == 2
+    assert "no such folder" in capsys.readouterr().err
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=3, **sizes)).save_pretrained(tmp_path)
+    assert main(command) == 2
+    assert "past its 3 embeddings" in capsys.readouterr().err
     text.write_text("a")
     assert main(command) == 2
     assert "error: --data: expected a text of at least 2 tokens" in capsys.readouterr().err

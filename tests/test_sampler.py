@@ -69,6 +69,13 @@ def test_greedy_takes_the_first_maximum(device, greedy, dtype):
     assert TopKSampler(**greedy)(logits).tolist() == TopKSampler()(logits, **greedy).tolist() == expected
 
 
+@pytest.mark.parametrize("temperature", [10**30, 1e39, torch.full((300,), 1e300, dtype=torch.float64)])
+def test_a_huge_temperature_draws_any_finite_logit(device, temperature):
+    logits = torch.tensor([1.0, -math.inf, 2, 0], device=device).expand(300, -1)
+    temperature = temperature.to(device) if isinstance(temperature, torch.Tensor) else temperature
+    assert TopKSampler()(logits, temperature=temperature).unique().tolist() == [0, 2, 3]
+
+
 def test_top_k_keeps_the_lower_ids_of_a_tie(device):
     assert TopKSampler(3)(torch.zeros(500, 10, device=device)).unique().tolist() == [0, 1, 2]
 

@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import nnkit
@@ -115,3 +116,8 @@ def test_the_shared_experts_run_the_kernel(autocast, triton_backend, device):
 def test_the_experts_definition_runs_no_kernel(device):
     with nnkit.use_backend("tilelang"):
         assert nnkit.functional.moe_experts(**example(CASES["moe_experts"], device)).isfinite().all()
+
+
+def test_make_fx_records_the_kernel(backend, device):
+    traced, x = make_fx(nnkit.SwiGLU())(torch.zeros(3, 8, device=device)), torch.randn(3, 8, device=device)
+    torch.testing.assert_close(traced(x), nnkit.functional.silu_and_mul(x))

@@ -16,8 +16,9 @@ def bits_of(values):
     return values.view(torch.int32 if values.dtype == torch.float32 else torch.int16)
 
 
-def assert_exact(x, k, begin=None, end=None, **settings):
+def assert_exact(x, k, ranges=(None, None), **settings):
     """Against a stable sort of each row's range, which shares nothing with the definition."""
+    begin, end = ranges
     values, indices = nnkit.ops.topk(x, k, begin=begin, end=end, **settings)
     # Rows with one range are sorted together.
     parts = [slice(row, row + 1) for row in range(len(x))] if begin is not None else [slice(None)]
@@ -88,7 +89,7 @@ def test_ranges_of_misaligned_rows_ignore_what_is_outside(device, length, dtype)
         x[row, first:last] = torch.randn(last - first)
         # The best of all lie at the range's two edges.
         x[row, first : min(first + 1, last)] = x[row, max(last - 1, first) : last] = 9
-    assert_exact(x, 30, begin.int(), end.int(), sorted=length == 200)
+    assert_exact(x, 30, (begin.int(), end.int()), sorted=length == 200)
 
 
 def test_fills_offsets_and_a_callers_buffer(device):

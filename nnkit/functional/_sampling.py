@@ -15,6 +15,8 @@ from nnkit.functional.routing import topk_gate
 
 # Resolves probabilities of 1e-12, and leaves a 62-bit draw uniform to 2⁻²² after its reduction to this range.
 _TOTAL_MASS = 2.0**40
+# A temperature counts as at most this, whose reciprocal float32 still holds.
+HOTTEST = 2.0**126
 
 
 def check_sample(
@@ -64,7 +66,7 @@ def require_valid_settings(
     if top_k is not None:
         require(top_k >= 1, "top_k: expected at least 1")
         if most is not None:
-            require(top_k.long() <= most, "top_k: expected at most the module's top_k")
+            require(top_k.long() <= min(most, 2**63 - 1), "top_k: expected at most the module's top_k")
     if isinstance(temperature, Tensor):
         require(temperature.isfinite() & (temperature >= 0), "temperature: expected finite numbers of at least 0")
     for name, share in (("top_p", top_p), ("min_p", min_p)):
@@ -75,8 +77,8 @@ def require_valid_settings(
 def _per_row(setting: float | Tensor, logits: Tensor) -> Tensor:
     dtype = compute_dtype(logits)
     if isinstance(setting, Tensor):
-        return setting.detach().to(dtype).unsqueeze(-1)
-    return logits.new_full((1,), setting, dtype=dtype)
+        return setting.detach().to(dtype).clamp_max(HOTTEST).unsqueeze(-1)
+    return logits.new_full((1,), min(float(setting), HOTTEST), dtype=dtype)
 
 
 def _candidates(

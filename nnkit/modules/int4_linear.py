@@ -1,19 +1,16 @@
-"""A linear layer with 4-bit weights, for inference, and the conversion of a model to it."""
+"""A linear layer with 4-bit weights, for inference."""
 
-import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeGuard, TypeVar
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from nnkit.functional import _checks as check
 from nnkit.functional.int4 import MAX_LINEAR_WIDTH, check_int4_settings, pack_int4
 from nnkit.modules._float32 import KeepsFloat32, at_least_float32
-from nnkit.modules._projection import Projection
 from nnkit.ops.int4 import int4_linear
-
-M = TypeVar("M", bound=nn.Module)
 
 # The codes that a group's largest magnitude may be scaled to. Past −8 it is clipped, for finer steps elsewhere.
 # Clipping harder lowers the squared error further, but raises a language model's perplexity.
@@ -58,7 +55,7 @@ class Int4Linear(KeepsFloat32):
         self.register_buffer("packed_weight", empty(out_features, (in_features + 1) // 2, dtype=torch.uint8))
         self.register_buffer("scales", empty(groups, out_features, dtype=at_least_float32(dtype)))
         self.register_buffer("bias", empty(out_features) if bias else None)
-        self.register_buffer("settings", empty(3, dtype=torch.int64))
+        self.register_buffer("settings", empty(2, dtype=torch.int64))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -107,7 +104,10 @@ class Int4Linear(KeepsFloat32):
     @property
     def weight(self) -> Tensor:
         """For models that ask a linear layer's weight for its dtype or device. It has no values."""
-        return self.scales.new_empty(0, dtype=self._dtype).as_subclass(_NoWeight)
+        weight = self.scales.new_empty(0, dtype=self._dtype if self.bias is None else self.bias.dtype)
+        weight = weight.as_subclass(_NoWeight)
+        weight.layer = self
+        return weight
 
     def extra_repr(self) -> str:
         return (
@@ -116,7 +116,7 @@ class Int4Linear(KeepsFloat32):
         )
 
     def _settings(self) -> list[int]:
-        return [self.in_features, self.group_size or 0, self.activation_bits]
+        return [self.in_features, self.group_size or 0]
 
     def _piece_rows(self) -> int:
         return max(_PIECE // self.in_features, 1)
@@ -131,7 +131,7 @@ class Int4Linear(KeepsFloat32):
         settings, packed = (state_dict.get(prefix + name) for name in ("settings", "packed_weight"))
         errors = arguments[-1]
         if isinstance(settings, Tensor) and not settings.is_meta and settings.tolist() != self._settings():
-            expected = f"[in_features, group_size or 0, activation_bits] = {self._settings()}"
+            expected = f"[in_features, group_size or 0] = {self._settings()}"
             errors.append(f"{prefix}settings: expected {expected}, got {settings.tolist()}")
         elif isinstance(packed, Tensor) and packed.dtype != torch.uint8:
             errors.append(f"{prefix}packed_weight: expected dtype torch.uint8, got {packed.dtype}")
@@ -142,11 +142,17 @@ class Int4Linear(KeepsFloat32):
 class _NoWeight(Tensor):
     """Refuses every use of its values. Being a subclass, it also turns off `nn.TransformerEncoder`'s fused path."""
 
+    layer: Int4Linear
+
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__format__:
+            return repr(args[0])
         if func not in _DESCRIPTIONS:
+            weight = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, cls))
             raise RuntimeError(
-                "Int4Linear.weight has only a dtype and a device: call the layer, or name it in convert_to_int4's skip"
+                "Int4Linear.weight has only a dtype and a device: call the layer, or name it in convert_to_int4's "
+                f"skip. The layer is {weight.layer}"
             )
         return super().__torch_function__(func, types, args, kwargs)
 
@@ -180,56 +186,3 @@ def _round_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
     errors = torch.stack([codes(code).div_(code).sub_(unit).square_().sum(-1, keepdim=True) for code in _PEAK_CODES])
     best = unit.new_tensor(_PEAK_CODES)[errors.argmin(0)]
     return codes(best).to(torch.int8), (peak / best).squeeze(-1)
-
-
-def convert_to_int4(
-    model: M, *, group_size: int | None = None, activation_bits: int = 8, skip: Iterable[str] = ()
-) -> M:
-    """Replace the linear layers of `model` by `Int4Linear`s, in place, and return it. An error changes nothing.
-
-    These stay: the modules named in `skip` and all inside them, layers whose weight another kind of module also
-    holds, such as an embedding, and layers with behaviour of their own: subclasses, and those with hooks.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
-    if isinstance(model, nn.Linear):
-        raise TypeError("model: expected a module that holds linear layers, got one itself: use Int4Linear.from_linear")
-    # Every group size divides 0. Each layer checks its own width.
-    check_int4_settings(0, group_size, activation_bits)
-    places = _convertible(model, skip)
-    layers: dict[nn.Linear, Int4Linear] = {}
-    for name, linear in places.items():
-        if linear not in layers:
-            try:
-                layers[linear] = Int4Linear.from_linear(linear, group_size=group_size, activation_bits=activation_bits)
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"{error}, in the layer {name!r}, which skip can leave out") from None
-    if not places:
-        warnings.warn("convert_to_int4 found no plain nn.Linear to convert", stacklevel=2)
-    for name, linear in places.items():
-        model.set_submodule(name, layers[linear])
-    return model
-
-
-def _convertible(model: nn.Module, skip: Iterable[str]) -> dict[str, nn.Linear]:
-    """The layers to convert, under every name that they have."""
-    if isinstance(skip, str) or not isinstance(skip, Iterable):
-        raise TypeError(f"skip: expected a list of module names, got {skip!r}")
-    modules, skipped = dict(model.named_modules(remove_duplicate=False)), set()
-    for name in skip:
-        if not isinstance(name, str) or name not in modules:
-            raise ValueError(f"skip: expected names from model.named_modules(), got {name!r}")
-        skipped.update(modules[name].modules())
-    others = (module for module in modules.values() if not isinstance(module, nn.Linear))
-    tied = {id(param) for module in others for param in module.parameters(recurse=False)}
-    return {
-        name: module
-        for name, module in modules.items()
-        if _is_plain_linear(module) and module not in skipped and id(module.weight) not in tied
-    }
-
-
-def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
-    # Even a subclass that adds nothing can be a mark: nn.MultiheadAttention reads its out_proj and never calls it.
-    altered = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return type(module) in (nn.Linear, Projection) and not altered

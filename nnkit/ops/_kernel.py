@@ -19,6 +19,8 @@ R = TypeVar("R")
 _KERNELS = Path(__file__).parents[1] / "kernels"
 _SCALARS = {int, float, bool, str, type(None)}
 _PLAIN = {Tensor, torch.nn.Parameter, *_SCALARS}
+# The mode in which `make_fx` records ops. It would miss a direct launch.
+_MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
 
 # The kernel backends of each op that has any.
 IMPLEMENTED: dict[str, tuple[str, ...]] = {}
@@ -80,7 +82,7 @@ def kernel(
 
         def run(backend: str, *arguments: Any) -> Any:
             # The dispatcher would triple the cost of a call, so only what needs it goes through it.
-            if torch.compiler.is_compiling() or _has_subclass(arguments):
+            if torch.compiler.is_compiling() or _has_subclass(arguments) or torch._C._get_dispatch_mode(_MAKE_FX):
                 return custom_op(backend, *arguments)
             return launch(backend, *arguments)
 

@@ -129,7 +129,7 @@ def scaled_silu_and_mul(x: Tensor, scale: Tensor | float, out_dtype: torch.dtype
 def gelu_fast(x: Tensor) -> Tensor:
     """`nnkit.functional.gelu_fast`, one launch in each direction."""
     eager.check_gelu_fast(x)
-    backend = _select_gelu(x)
+    backend = _select_gelu(x, limit=_needs_torch_ops(x))
     if backend == "eager":
         return eager.gelu_fast(x)
     return _GeluFast.apply(backend, x) if needs_grad(x) else _gelu_fast(backend, x)

@@ -62,7 +62,7 @@ def sample(
         # Before the generator advances.
         eager.require_valid_settings(most, top_k, *settings)
     per_row = [setting.detach() if isinstance(setting, Tensor) else None for setting in settings]
-    shared = [0.0 if isinstance(setting, Tensor) else float(setting) for setting in settings]
+    shared = [0.0 if isinstance(setting, Tensor) else min(float(setting), eager.HOTTEST) for setting in settings]
     seeds = eager.random_bits(logits, generator) if seeds is None else seeds
     narrow_first = most is not None and most <= MAX_TOPK and most < vocabulary
     rest: list[Any] = [*per_row, *shared, seeds, positions, narrow_first]

@@ -23,8 +23,11 @@ class Direct:
             params = kernel.params
             self._constants = operator.itemgetter(*(param.num for param in params if param.is_constexpr))
             self._pointers = [param.num for param in params if param.name.endswith("_ptr")]
+            numbers = [param for param in params if not param.is_constexpr and param.num not in self._pointers]
+            if unfixed := [param.name for param in numbers if param.annotation not in ("i32", "i64", "fp32")]:
+                raise TypeError(f"kernel: expected numbers annotated as int, tl.int64 or float, got {unfixed}")
             self._specialized = [
-                param.num for param in params if param.annotation in ("i32", "i64") and not param.do_not_specialize
+                each.num for each in numbers if each.annotation != "fp32" and not each.do_not_specialize
             ]
 
     def __call__(self, programs: int, options: dict[str, Any], *arguments: Any) -> None:

@@ -71,8 +71,8 @@ def _class_tile(tokens: int, outputs: int, size: int, group: int, device: torch.
         tile = _FEW_GROUPED if group else _FEW
     else:
         tile = _MANY_GROUPED if group else next(t for least, t in _MANY if programs(t) >= least * multiprocessors)
-    # A step has a dot for each group, unrolled.
-    depth = min(tile.depth, max(power_of_two(width), 32), 4 * group or tile.depth)
+    # A step has a dot for each group, unrolled, and each has its own accumulator.
+    depth = min(tile.depth, max(power_of_two(width), 32), (4 if tokens <= 64 else 2) * group or tile.depth)
     splits = cdiv(width, _LONGEST_SPLIT)
     if tokens <= 64:
         tile = tile._replace(tokens=tokens)
