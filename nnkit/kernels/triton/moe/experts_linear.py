@@ -10,14 +10,13 @@ from nnkit.kernels.triton.moe.experts_operands import (
     matrices_operand,
     multiply,
     own_span,
-    own_turns,
-    pieces_of,
     rows_operand,
     span_rows,
     store_rows,
 )
 from nnkit.kernels.triton.moe.experts_sort import Plan
 from nnkit.kernels.triton.moe.experts_tiles import ProductTile
+from nnkit.kernels.triton.product_tiles import own_turns, pieces_of
 
 
 @triton.jit(do_not_specialize=["tiles"])

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import INTERPRETED, narrow
 from nnkit.kernels.triton.moe.experts_tiles import ProductTile
+from nnkit.kernels.triton.product_tiles import element_type, tile_at
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -29,12 +30,6 @@ def matrices_operand(matrices: Tensor, tile: ProductTile, transposed: bool) -> A
     return TensorDescriptor.from_tensor(matrices.view(-1).view(matrices.shape), block)
 
 
-@triton.constexpr_function
-def element_type(dtype: tl.dtype) -> tl.dtype:
-    """What a pointer or a descriptor of this dtype holds."""
-    return dtype.element_ty if dtype.is_ptr() else dtype
-
-
 @triton.jit
 def load_span(table_ptr: tl.tensor, index: tl.tensor) -> tl.tuple:
     entry_ptr = table_ptr + 3 * index
@@ -45,21 +40,6 @@ def load_span(table_ptr: tl.tensor, index: tl.tensor) -> tl.tuple:
 def store_span(table_ptr: tl.tensor, index: tl.tensor, span: tl.tuple, mask: tl.tensor) -> None:
     for i in tl.static_range(3):
         tl.store(table_ptr + 3 * index + i, span[i], mask)
-
-
-@triton.jit
-def tile_at(work: tl.tensor, tiles: tl.tensor, BLOCKS: tl.constexpr, GROUP: tl.constexpr) -> tl.tuple:
-    """The row tile and column block that come `work`-th, when GROUP row tiles pass each block together."""
-    lowest = work // (GROUP * BLOCKS) * GROUP
-    height = tl.minimum(tiles - lowest, GROUP)
-    within = work % (GROUP * BLOCKS)
-    return lowest + within % height, within // height
-
-
-@triton.jit
-def own_turns(total: tl.tensor) -> tl.tensor:
-    """How many of `total` tiles fall to this program."""
-    return tl.cdiv(total - tl.program_id(0), tl.num_programs(0))
 
 
 @triton.jit
@@ -169,19 +149,3 @@ def multiply(
             right = tl.reshape(matrices.load([span[0], step * DEPTH, start]), (DEPTH, COLUMNS))
         total = add_product(total, left, right, PRECISION)
     return total
-
-
-@triton.jit
-def halves(tile: tl.tensor) -> tl.tuple:
-    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
-
-
-@triton.jit
-def pieces_of(tile: tl.tensor, PIECES: tl.constexpr) -> tl.tuple:
-    """A tile's columns in a power of two of equal runs."""
-    if PIECES == 1:
-        pieces = (tile,)
-    else:
-        left, right = halves(tile)
-        pieces = pieces_of(left, PIECES // 2) + pieces_of(right, PIECES // 2)
-    return pieces

@@ -6,18 +6,10 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import loop_bound, narrow, store
 from nnkit.kernels.triton.launch import cdiv
-from nnkit.kernels.triton.moe.experts_operands import (
-    add_product,
-    load_rows,
-    load_span,
-    own_turns,
-    pieces_of,
-    rows_operand,
-    span_rows,
-    tile_at,
-)
+from nnkit.kernels.triton.moe.experts_operands import add_product, load_rows, load_span, rows_operand, span_rows
 from nnkit.kernels.triton.moe.experts_sort import Plan
 from nnkit.kernels.triton.moe.experts_tiles import ProductTile
+from nnkit.kernels.triton.product_tiles import own_turns, pieces_of, tile_at
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 

@@ -8,16 +8,10 @@ import triton.language as tl
 from nnkit.kernels.triton.activation.swiglu import clamped
 from nnkit.kernels.triton.device import load, narrow_for_reuse, quick_sigmoid
 from nnkit.kernels.triton.launch import cdiv, power_of_two
-from nnkit.kernels.triton.moe.experts_operands import (
-    halves,
-    multiply,
-    own_span,
-    span_rows,
-    store_rows,
-    store_span,
-)
+from nnkit.kernels.triton.moe.experts_operands import multiply, own_span, span_rows, store_rows, store_span
 from nnkit.kernels.triton.moe.experts_sort import Plan, load_experts
 from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS, ProductTile
+from nnkit.kernels.triton.product_tiles import halves
 
 
 @triton.jit

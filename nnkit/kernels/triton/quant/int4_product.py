@@ -7,7 +7,7 @@ the weights are unpacked. Few tokens then also fill a narrow instruction.
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import await_inputs, load, loop_bound, narrow
-from nnkit.kernels.triton.moe.experts_operands import element_type, own_turns, pieces_of, tile_at
+from nnkit.kernels.triton.product_tiles import element_type, own_turns, pieces_of, tile_at
 from nnkit.kernels.triton.quant.int4_codes import unpack
 
 
