@@ -1,4 +1,4 @@
-"""Reorders a selection from ascending indices to descending values. Ties and fills keep their order."""
+"""Reorders a selection in place, from ascending indices to descending values. Ties and fills keep their order."""
 
 from torch import Tensor
 
@@ -29,9 +29,6 @@ def _sort_selection(
     indices_ptr: tl.tensor,
     values_ptr: tl.tensor,
     positions_ptr: tl.tensor,
-    sorted_indices_ptr: tl.tensor,
-    sorted_values_ptr: tl.tensor,
-    sorted_positions_ptr: tl.tensor,
     begin_ptr: tl.tensor,
     end_ptr: tl.tensor,
     rows: int,
@@ -54,20 +51,24 @@ def _sort_selection(
         key = tl.where(real, tl.where(bits < 0, bits + 2**15, -bits), 2**15) << 12
     source = row * k + (_ascending(key | slot, LEVELS) & 4095)
     target, mask = row * k + slot, exists & (slot < k)
-    tl.store(sorted_indices_ptr + target, tl.load(indices_ptr + source, mask), mask)
-    if sorted_values_ptr is not None:
-        tl.store(sorted_values_ptr + target, tl.load(values_ptr + source, mask), mask)
+    index, value = tl.load(indices_ptr + source, mask), tl.load(values_ptr + source, mask)
     if positions_ptr is not None:
-        tl.store(sorted_positions_ptr + target, tl.load(positions_ptr + source, mask), mask)
+        position = tl.load(positions_ptr + source, mask)
+    # Every thread reads before any writes.
+    tl.debug_barrier()
+    tl.store(indices_ptr + target, index, mask)
+    tl.store(values_ptr + target, value, mask)
+    if positions_ptr is not None:
+        tl.store(positions_ptr + target, position, mask)
 
 
 _launch = Direct(_sort_selection)
 
 
-def sort_selection(source: Outputs, target: Outputs, rows: Rows, begin: Tensor | None, end: Tensor | None) -> None:
-    k = source.indices.shape[-1]
+def sort_selection(outputs: Outputs, rows: Rows, begin: Tensor | None, end: Tensor | None) -> None:
+    k = outputs.indices.shape[-1]
     levels = max((k - 1).bit_length(), 5)
     together = rows_per_program(rows.height, 2**levels)
     options = {"num_warps": min(2**levels // 32, 16), **overlapped(rows.base.device)}
     sizes = (rows.height, rows.length, k, together, levels)
-    _launch(cdiv(rows.height, together), options, *source[:3], *target[:3], begin, end, *sizes)
+    _launch(cdiv(rows.height, together), options, *outputs[:3], begin, end, *sizes)

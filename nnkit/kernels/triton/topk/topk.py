@@ -51,11 +51,9 @@ def topk_forward(
     index_fill: int,
     value_fill: float,
 ) -> None:
-    rows, nan = as_rows(input), "abort" if abort else "mark"
-    outputs = Outputs(indices, values, positions, offset, index_fill, value_fill)
-    if not by_value:
-        return select_from_any_length(rows, begin, end, nan, outputs)
-    scratch = None if positions is None else torch.empty_like(positions)
-    unsorted = Outputs(torch.empty_like(indices), input.new_empty(indices.shape), scratch, *outputs[3:])
-    select_from_any_length(rows, begin, end, nan, unsorted)
-    sort_selection(unsorted, outputs, rows, begin, end)
+    if by_value and values is None:
+        values = input.new_empty(indices.shape)
+    rows, outputs = as_rows(input), Outputs(indices, values, positions, offset, index_fill, value_fill)
+    select_from_any_length(rows, begin, end, "abort" if abort else "mark", outputs)
+    if by_value:
+        sort_selection(outputs, rows, begin, end)
