@@ -28,6 +28,7 @@ def test_kernels_compile(target):
     command = [sys.executable, "-m", "tests.ahead_of_time", target]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
+    assert "FP_FUSION" not in done.stderr, "a launch leaves enable_fp_fusion unset"
 
     report = json.loads(done.stdout)
     assert {kernel["kernel"] for entry in report for kernel in entry["kernels"]} == launched_kernels()

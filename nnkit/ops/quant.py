@@ -63,6 +63,7 @@ def dequantize(data: Tensor, scales: Tensor, *, out_dtype: torch.dtype = torch.b
     backend = _select_dequantize(data, limit=row_limit(eager.unpacked_width(data), out_dtype))
     if backend == "eager":
         return eager.dequantize(data, scales, out_dtype=out_dtype)
-    by_column = not scales.is_contiguous() and scales.movedim(-1, 0).is_contiguous()
+    # A lone row is contiguous either way. Its strides still tell, so it takes the kernel of larger batches.
+    by_column = scales.ndim > 1 and scales.stride(-2) == 1 and scales.movedim(-1, 0).is_contiguous()
     scales = scales.movedim(-1, 0) if by_column else scales
     return _dequantize(backend, data.detach(), scales.detach(), by_column, out_dtype)

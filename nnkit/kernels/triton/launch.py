@@ -10,6 +10,8 @@ import triton.language as tl
 
 # Read once, as Triton reads it when it defines a kernel.
 _INTERPRETED = triton.knobs.runtime.interpret
+# Triton 3.10 stops fusing multiply-adds by default, and 3.9 warns of any launch that does not choose.
+FUSING = {"enable_fp_fusion": True}
 # Launch options that keep a kernel's `tl.device_assert`, which saves the launches of a separate check.
 ASSERTING = {"debug": True, "sanitize_overflow": False}
 
@@ -26,8 +28,7 @@ class Tile(NamedTuple):
 
     def options(self) -> dict[str, int]:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": self.warps, "num_stages": self.stages}
-        # The dot products count on fused multiply-adds, which Triton 3.10 stops making by default.
-        return sizes | {"enable_fp_fusion": True}
+        return sizes | FUSING
 
 
 class Hardware(NamedTuple):

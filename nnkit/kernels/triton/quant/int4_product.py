@@ -60,9 +60,9 @@ def _gather_splits(
     # One thread counts the arrival, after every thread has stored.
     tl.debug_barrier()
     last = tl.atomic_add(arrivals_ptr + tile, 1, sem="acq_rel") == SPLITS - 1
-    total = tl.zeros_like(total)
+    total, wanted = tl.zeros_like(total), within < tl.where(last, SIZE, 0)
     for other in tl.range(SPLITS, loop_unroll_factor=4):
-        total += tl.load(partials_ptr + other * SIZE + within, last, other=0, cache_modifier=".cg")
+        total += tl.load(partials_ptr + other * SIZE + within, wanted, other=0, cache_modifier=".cg")
     return last, total
 
 

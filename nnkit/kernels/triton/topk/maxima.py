@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import await_inputs, from_order_key, narrow, order_key
 from nnkit.kernels.triton.direct import Direct
-from nnkit.kernels.triton.launch import cdiv
+from nnkit.kernels.triton.launch import FUSING, cdiv
 from nnkit.kernels.triton.topk.window import Rows, last_vector, load_vectors, open_window, row_range
 
 # Vectors of 16 bytes per program, and warps to share them.
-_VECTORS, _OPTIONS = 1024, {"num_warps": 8}
+_VECTORS, _OPTIONS = 1024, {"num_warps": 8, **FUSING}
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import await_inputs, own_rows
 from nnkit.kernels.triton.direct import Direct
-from nnkit.kernels.triton.launch import ASSERTING, cdiv, overlapped, power_of_two, rows_per_program
+from nnkit.kernels.triton.launch import ASSERTING, FUSING, cdiv, overlapped, power_of_two, rows_per_program
 from nnkit.kernels.triton.topk.cuts import best_logit, find_cut, mass, mass_above, tempered
 from nnkit.kernels.triton.topk.draw import column_past, split_mix, total_weight
 from nnkit.kernels.triton.topk.select import Outputs
@@ -109,7 +109,7 @@ def _settings(width: int, device: torch.device) -> tuple[int, int, dict[str, Any
     if triton.knobs.runtime.interpret:
         # Its time goes by steps, whatever their size.
         search, draw = min(width, 2**15), min(width, 2**13)
-    return search, draw, {"num_warps": warps, **ASSERTING, **overlapped(device)}
+    return search, draw, {"num_warps": warps, **ASSERTING, **FUSING, **overlapped(device)}
 
 
 def sample(

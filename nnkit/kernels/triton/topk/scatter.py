@@ -4,7 +4,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.launch import cdiv
+from nnkit.kernels.triton.launch import FUSING, cdiv
 
 SLOTS = 1024
 
@@ -26,4 +26,6 @@ def _scatter_selection(
 
 def topk_backward(grad: Tensor, positions: Tensor, length: int, grad_input: Tensor) -> None:
     slots = grad.numel()
-    _scatter_selection[(cdiv(slots, SLOTS),)](grad, positions, grad_input.zero_(), slots, grad.shape[-1], length, SLOTS)
+    _scatter_selection[(cdiv(slots, SLOTS),)](
+        grad, positions, grad_input.zero_(), slots, grad.shape[-1], length, SLOTS, **FUSING
+    )

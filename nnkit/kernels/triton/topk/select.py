@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import await_inputs, loop_bound, narrow, own_rows
 from nnkit.kernels.triton.direct import Direct
-from nnkit.kernels.triton.launch import ASSERTING, cdiv, overlapped, power_of_two, rows_per_program
+from nnkit.kernels.triton.launch import ASSERTING, FUSING, cdiv, overlapped, power_of_two, rows_per_program
 from nnkit.kernels.triton.topk.candidates import choose, piece_starts, pop_first
 from nnkit.kernels.triton.topk.planes import count_bits
 from nnkit.kernels.triton.topk.window import Rows, open_window, row_range
@@ -166,7 +166,7 @@ def _settings(candidates: int, maxima: int, itemsize: int, device: torch.device)
     """The words of each selection, and the launch options."""
     candidates, maxima = max(power_of_two(candidates), _FEWEST), maxima and max(power_of_two(maxima), _FEWEST)
     warps = _WARPS[max(candidates, maxima, 2048)][itemsize // 4]
-    return candidates // 32, maxima // 32, {"num_warps": warps, **ASSERTING, **overlapped(device)}
+    return candidates // 32, maxima // 32, {"num_warps": warps, **ASSERTING, **FUSING, **overlapped(device)}
 
 
 def select(rows: Rows, begin: Tensor | None, end: Tensor | None, groups: Groups, nan: str, outputs: Outputs) -> None:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import await_inputs, order_key, own_rows
 from nnkit.kernels.triton.direct import Direct
-from nnkit.kernels.triton.launch import cdiv, overlapped, rows_per_program
+from nnkit.kernels.triton.launch import FUSING, cdiv, overlapped, rows_per_program
 from nnkit.kernels.triton.topk.select import Outputs
 from nnkit.kernels.triton.topk.window import Rows, row_range
 
@@ -69,6 +69,6 @@ def sort_selection(outputs: Outputs, rows: Rows, begin: Tensor | None, end: Tens
     k = outputs.indices.shape[-1]
     levels = max((k - 1).bit_length(), 5)
     together = rows_per_program(rows.height, 2**levels)
-    options = {"num_warps": min(2**levels // 32, 16), **overlapped(rows.base.device)}
+    options = {"num_warps": min(2**levels // 32, 16), **FUSING, **overlapped(rows.base.device)}
     sizes = (rows.height, rows.length, k, together, levels)
     _launch(cdiv(rows.height, together), options, *outputs[:3], begin, end, *sizes)
