@@ -85,7 +85,7 @@ def quantized_inputs(make, width, group_size, fmt, scale_layout="row"):
         data = torch.empty(*make.lead, width // 2, dtype=torch.uint8, device=make.device)
         data, scales = data.random_(generator=make.generator), make.integers(*shape, low=120, high=134).byte()
     if scale_layout == "column":
-        scales = scales.movedim(-1, 0).contiguous().movedim(0, -1)
+        scales = scales.movedim(-1, 0).clone(memory_format=torch.contiguous_format).movedim(0, -1)
     return {"data": data, "scales": scales, "out_dtype": make.dtype}
 
 
