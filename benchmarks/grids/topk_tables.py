@@ -20,8 +20,7 @@ _SPECIAL = ("topk_pattern", "topk_large_k", "topk_odd_length")
 def regions(runs: list[Run]) -> dict[str, str]:
     indexer, sampling, special = (latest(runs, "topk", *names) for names in (["topk_indexer"], _SAMPLING, _SPECIAL))
     return {
-        "topk": region(indexer, _indexer(indexer, "elapsed_us"), sentences(_indexer_findings(indexer))),
-        "topk_kernel": region(indexer, _indexer(indexer, "kernel_us")),
+        "topk": region(indexer, _indexer(indexer), sentences(_indexer_findings(indexer))),
         "topk_special": region(special, _special(special), sentences(_pattern_findings(special))),
         "sampler": region(sampling, _sampling(sampling), sentences(_sampling_findings(sampling))),
     }
@@ -40,11 +39,11 @@ def _batch(row: Row) -> str:
     return f"batch {row.workload['tokens']}"
 
 
-def _indexer(rows: list[Row], metric: str) -> str:
+def _indexer(rows: list[Row]) -> str:
     def k_and_length(row: Row) -> tuple[str, ...]:
         return tuple(str(row.workload["sizes"][name]) for name in ("k", "length"))
 
-    return matrix(rows, ["k", "length"], k_and_length, _batch, lambda row: cell(row, metric, "torch_topk"))
+    return matrix(rows, ["k", "length"], k_and_length, _batch, lambda row: cell(row, "elapsed_us", "torch_topk"))
 
 
 def _indexer_findings(rows: list[Row]) -> Iterator[tuple[str, str]]:

@@ -49,12 +49,12 @@ def sequences(name: str, ids: Tensor) -> None:
 
 
 def _fits(actual: Sequence[int], pattern: Sequence[int | str | EllipsisType]) -> bool:
-    first = 1 if len(pattern) > 0 and pattern[0] is ... else 0
-    extra = len(actual) - len(pattern)
-    if extra < -1 if first else extra != 0:
+    if len(pattern) > 0 and pattern[0] is ...:
+        pattern = pattern[1:]
+        actual = actual[max(len(actual) - len(pattern), 0) :]
+    if len(actual) != len(pattern):
         return False
-    for at in range(first, len(pattern)):
-        size, wanted = actual[extra + at], pattern[at]
+    for size, wanted in zip(actual, pattern, strict=True):
         if size < 1 if isinstance(wanted, str) else size != wanted:
             return False
     return True

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nnkit.functional import _checks as check
+from nnkit.functional._formats import pack_nibbles, unpack_nibbles
 from nnkit.functional._precision import compute_dtype, no_autocast
 from nnkit.functional._values import require
 
@@ -39,15 +40,13 @@ def pack_int4(x: Tensor) -> Tensor:
     elif not fits.all():
         value = int(signed[~fits][0])
         raise ValueError(f"{message}, got {value % 256**x.itemsize if x.dtype in _UNSIGNED else value}")
-    nibbles = (signed & 15).to(torch.uint8)
-    return (nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)).contiguous()
+    return pack_nibbles((signed & 15).to(torch.uint8)).contiguous()
 
 
 def unpack_int4(packed: Tensor) -> Tensor:
     """The inverse of `pack_int4`: uint8 [..., K/2] to int8 [..., K]."""
     check.tensor("packed", packed, (..., "K/2"), dtypes=PACKED)
-    nibbles = torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
-    return (nibbles.to(torch.int8) ^ 8) - 8
+    return (unpack_nibbles(packed).to(torch.int8) ^ 8) - 8
 
 
 def _exact_product(a: Tensor, b: Tensor) -> Tensor:

@@ -60,7 +60,6 @@ def require_valid_rows(
     end: Tensor | None,
     offset: Tensor | None,
     indices_type: torch.dtype,
-    abort_when_nan_found: bool,
 ) -> None:
     length = input.shape[-1]
     stop: Tensor | int = length
@@ -72,11 +71,13 @@ def require_valid_rows(
     if offset is not None and indices_type == torch.int32:
         fits = (offset.long() >= -(2**31)) & (offset.long() <= 2**31 - stop)
         require(fits, "output_idx_offset: expected offsets that keep the indices within int32")
-    if abort_when_nan_found:
-        require(~(input.isnan() & _inside(input, begin, end)), "input: expected no NaN between begin and end")
 
 
-def _inside(input: Tensor, begin: Tensor | None, end: Tensor | None) -> Tensor:
+def require_no_nan(is_nan: Tensor) -> None:
+    require(~is_nan, "input: expected no NaN between begin and end")
+
+
+def in_range(input: Tensor, begin: Tensor | None, end: Tensor | None) -> Tensor:
     position = torch.arange(input.shape[-1], device=input.device)
     inside = position >= (0 if begin is None else begin.unsqueeze(-1))
     return inside if end is None else inside & (position < end.unsqueeze(-1))
@@ -94,12 +95,12 @@ def _positions(input: Tensor, topk: int, sorted: bool, inside: Tensor) -> tuple[
     positions = positions.where(positions < length, -1)
     if sorted:
         # Adding 0 turns -0 into +0, which a radix sort could tell apart.
-        values = values_at(keys, positions, -math.inf) + 0.0
+        values = _values_at(keys, positions, -math.inf) + 0.0
         positions = positions.gather(-1, values.argsort(dim=-1, descending=True, stable=True))
     return positions, cut.isnan()
 
 
-def values_at(input: Tensor, positions: Tensor, fill: float) -> Tensor:
+def _values_at(input: Tensor, positions: Tensor, fill: float) -> Tensor:
     return input.gather(-1, positions.clamp_min(0)).where(positions >= 0, fill)
 
 
@@ -144,10 +145,12 @@ def topk(
         return_value,
         abort_when_nan_found,
     )
-    require_valid_rows(input, begin, end, output_idx_offset, indices_type, abort_when_nan_found)
-    positions, has_nan = _positions(input, topk, sorted, _inside(input, begin, end))
+    require_valid_rows(input, begin, end, output_idx_offset, indices_type)
+    positions, has_nan = _positions(input, topk, sorted, in_range(input, begin, end))
+    if abort_when_nan_found:
+        require_no_nan(has_nan)
     indices = positions if output_idx_offset is None else positions + output_idx_offset.unsqueeze(-1)
     marked = has_nan & (torch.arange(topk, device=input.device) == 0)
     indices = indices.where(positions >= 0, idx_oob_fill_value).where(~marked, NAN_MARK).to(indices_type)
-    values = values_at(input, positions, value_oob_fill_value) if return_value else None
+    values = _values_at(input, positions, value_oob_fill_value) if return_value else None
     return values, indices if output_idx is None else output_idx.copy_(indices)

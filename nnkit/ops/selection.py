@@ -18,7 +18,9 @@ def _require_valid_rows(
     input: Tensor, begin: Tensor | None, end: Tensor | None, offset: Tensor | None, indices: Tensor, *rest: Any
 ) -> None:
     _values, _positions, abort = rest[:3]
-    eager.require_valid_rows(input, begin, end, offset, indices.dtype, abort)
+    eager.require_valid_rows(input, begin, end, offset, indices.dtype)
+    if abort:
+        eager.require_no_nan(input.isnan() & eager.in_range(input, begin, end))
 
 
 @kernel("topk.topk", mutates=("indices", "values", "positions"), strided=("input",), asserts=_require_valid_rows)

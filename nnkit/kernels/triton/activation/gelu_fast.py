@@ -5,7 +5,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import narrow, quick_sigmoid
-from nnkit.kernels.triton.launch import cdiv
+from nnkit.kernels.triton.launch import FUSING, cdiv
 
 # A program's values, and warps.
 _SIZE, _WARPS = 2048, 8
@@ -42,7 +42,7 @@ def _gelu_fast(x_ptr: tl.tensor, grad_ptr: tl.tensor, out_ptr: tl.tensor, count:
 
 def _launch(x: Tensor, grad: Tensor | None, out: Tensor) -> None:
     count = x.numel()
-    _gelu_fast[(cdiv(count, _SIZE),)](x, grad, out, count, _SIZE, num_warps=_WARPS, enable_fp_fusion=True)
+    _gelu_fast[(cdiv(count, _SIZE),)](x, grad, out, count, _SIZE, num_warps=_WARPS, **FUSING)
 
 
 def gelu_fast(x: Tensor, out: Tensor) -> None:

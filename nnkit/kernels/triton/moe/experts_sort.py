@@ -7,14 +7,12 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.launch import cdiv
+from nnkit.kernels.triton.launch import FUSING, cdiv
 from nnkit.kernels.triton.moe.experts_operands import store_span
 
 # Slots per program, and experts per step. Each is compared with each.
 _CHUNK = 128
 _EXPERT_BLOCK = 64
-# Triton 3.9 warns of a launch that leaves this to its default.
-_OPTIONS = {"enable_fp_fusion": True}
 
 
 class Plan(NamedTuple):
@@ -160,9 +158,9 @@ def sort_slots(indices: Tensor, weights: Tensor, experts: int, rows: int) -> Pla
         row_weights=weights.new_empty(slots, dtype=torch.float32),
         experts=integers(experts, 3),
     )
-    _count_slots[(chunks,)](indices, counts, slots, experts, _CHUNK, _EXPERT_BLOCK, **_OPTIONS)
-    _scan_counts[(experts,)](counts, earlier, loads, chunks, 1024, **_OPTIONS)
+    _count_slots[(chunks,)](indices, counts, slots, experts, _CHUNK, _EXPERT_BLOCK, **FUSING)
+    _scan_counts[(experts,)](counts, earlier, loads, chunks, 1024, **FUSING)
     _place_slots[(max(chunks, experts),)](
-        indices, weights, earlier, loads, *plan, slots, experts, top_k, rows, _CHUNK, _EXPERT_BLOCK, **_OPTIONS
+        indices, weights, earlier, loads, *plan, slots, experts, top_k, rows, _CHUNK, _EXPERT_BLOCK, **FUSING
     )
     return plan

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nnkit.kernels.triton.launch import hardware, power_of_two
+from nnkit.kernels.triton.launch import FUSING, hardware, power_of_two
 
 
 class ProductTile(NamedTuple):
@@ -35,7 +35,7 @@ class ProductTile(NamedTuple):
             "PRECISION": "tf32" if tf32 and hardware(operand.device).has_tf32 else "ieee",
             "num_warps": self.warps,
             "num_stages": self.stages,
-            "enable_fp_fusion": True,
+            **FUSING,
         }
 
     def turn_options(self, operand: Tensor) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import from_order_key, order_key, registers
-from nnkit.kernels.triton.launch import cdiv, power_of_two
+from nnkit.kernels.triton.launch import FUSING, cdiv, power_of_two
 
 # Tokens per program, and warps to share them.
 TOKENS, WARPS = 4, 4
@@ -41,7 +41,7 @@ def row_options(experts: int, groups: int = 1) -> dict[str, Any]:
         # The interpreter's time goes by programs, whatever their size.
         "ROWS": 32 if triton.knobs.runtime.interpret else rows,
         "num_warps": warps,
-        "enable_fp_fusion": True,
+        **FUSING,
     }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnkit.kernels.triton.launch import cdiv, hardware, overlapped
+from nnkit.kernels.triton.launch import FUSING, cdiv, hardware, overlapped
 from nnkit.kernels.triton.quant.int4_codes import quantized_codes, unpacked_codes
 from nnkit.kernels.triton.quant.int4_product import _int4_product
 from nnkit.kernels.triton.quant.int4_tiles import Int4Tile, choose_tile
@@ -85,6 +85,6 @@ def _multiply(
         PERSISTENT=tile.persistent > 0,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        enable_fp_fusion=True,
+        **FUSING,
         **overlapped(out.device),
     )
