@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import importlib.util
 import os
 import warnings
@@ -15,6 +16,8 @@ R = TypeVar("R")
 
 _KERNEL_BACKENDS = ("triton", "tilelang")
 _BACKENDS = ("auto", "eager", *_KERNEL_BACKENDS)
+_TILELANG_VERSION = "0.1.16"
+_NOT_OPTED_IN = "its kernels have never run on an NPU. Try `python -m nnkit check`, then set NNKIT_NPU_KERNELS=1"
 
 
 def _checked(name: str, source: str) -> str:
@@ -23,9 +26,18 @@ def _checked(name: str, source: str) -> str:
     return name
 
 
+def _switched_on(variable: str) -> bool:
+    value = os.environ.get(variable) or "0"
+    if value not in ("0", "1"):
+        raise ValueError(f"{variable}: expected 0 or 1, got {value!r}")
+    return value == "1"
+
+
 class _Setting:
     # A plain attribute, because torch.compile can guard on one and cannot trace a ContextVar.
     name = _checked(os.environ.get("NNKIT_BACKEND") or "auto", "NNKIT_BACKEND")
+    # The TileLang kernels have never run on an NPU, so `auto` takes them only when asked.
+    npu_kernels = _switched_on("NNKIT_NPU_KERNELS")
 
 
 _setting = _Setting()
@@ -64,26 +76,34 @@ def backend_for(device: torch.device | str) -> str:
 
     Raises ValueError where a named backend cannot run.
     """
-    return _select("its ops", ("triton",), torch.device(device), None)
+    return _select("its ops", _KERNEL_BACKENDS, torch.device(device), None)
+
+
+def _candidate(device_type: str) -> str:
+    """The backend that the setting tries first on a device."""
+    if _setting.name != "auto":
+        return _setting.name
+    return "eager" if device_type in ("cpu", "meta") else "tilelang" if device_type == "npu" else "triton"
+
+
+def _obstacle(backend: str, implemented: Sequence[str], device: torch.device, limit: str | None) -> str | None:
+    """Why a kernel backend will not run an op, or None."""
+    if backend == "tilelang" and _setting.name == "auto" and not _setting.npu_kernels:
+        return _NOT_OPTED_IN
+    if backend not in implemented:
+        return f"there is no {backend} kernel"
+    return _device_obstacle(backend, device.type, device.index) or limit
 
 
 def _select(op: str, implemented: Sequence[str], device: torch.device, limit: str | None) -> str:
     """The backend that runs `op`. `limit` names a limit of the kernels that the inputs exceed, if any."""
-    setting, device_type = _setting.name, device.type
-    if setting == "eager" or (setting == "auto" and device_type in ("cpu", "meta")):
-        return "eager"
-
-    backend = "triton" if setting == "auto" else setting
-    if backend in implemented:
-        reason = _device_obstacle(device_type, device.index) or limit
-    else:
-        reason = f"there is no {backend} kernel"
-
+    backend = _candidate(device.type)
+    reason = None if backend == "eager" else _obstacle(backend, implemented, device, limit)
     if reason is None:
         return backend
-    if setting != "auto":
+    if _setting.name != "auto":
         raise ValueError(f"backend {backend!r} cannot run {op}: {reason}")
-    _warn_once(f"nnkit runs {op} on the slower eager backend: {reason}")
+    _warn_once(f"nnkit runs {'every op' if reason == _NOT_OPTED_IN else op} on the slower eager backend: {reason}")
     return "eager"
 
 
@@ -98,8 +118,22 @@ def _untraced(function: Callable[P, R]) -> Callable[P, R]:
 
 
 @_untraced
-def _device_obstacle(device_type: str, index: int | None) -> str | None:
-    return _triton_obstacle(device_type, index)
+def _device_obstacle(backend: str, device_type: str, index: int | None) -> str | None:
+    return (_triton_obstacle if backend == "triton" else _tilelang_obstacle)(device_type, index)
+
+
+@functools.cache
+def _tilelang_obstacle(device_type: str, index: int | None) -> str | None:
+    if importlib.util.find_spec("tilelang") is None:
+        return "TileLang is not installed; nnkit's `tilelang` extra brings it"
+    version = importlib.metadata.version("tilelang")
+    if version.partition("+")[0] != _TILELANG_VERSION:
+        return f"the kernels are written for TileLang {_TILELANG_VERSION}, got {version}"
+    if device_type not in ("npu", "cuda", "cpu"):
+        return f"the kernels run on Ascend, CUDA and CPU devices, got {device_type}"
+    if device_type == "cuda":
+        return "the kernels do not run on ROCm" if torch.version.hip else _capability_obstacle(index)
+    return None
 
 
 @functools.cache
@@ -114,6 +148,10 @@ def _triton_obstacle(device_type: str, index: int | None) -> str | None:
         return "CPU tensors need TRITON_INTERPRET=1, set before Python starts"
     if device_type != "cuda":
         return f"the kernels run on CUDA and ROCm devices, got {device_type}"
+    return _capability_obstacle(index)
+
+
+def _capability_obstacle(index: int | None) -> str | None:
     major, minor = torch.cuda.get_device_capability(index)
     if major < 8:
         return f"the kernels need compute capability 8.0 or newer, got {major}.{minor}"

@@ -14,6 +14,8 @@ MAY_IMPORT = {
     "ops": {"backend", "functional"},
     "modules": {"ops", "functional"},
     "optim": {"modules", "ops", "functional"},
+    "distributed": {"optim", "modules", "ops", "functional"},
+    "integrations": {"backend", "optim", "modules", "ops", "functional"},
 }
 
 

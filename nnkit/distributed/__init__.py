@@ -1,0 +1,1 @@
+"""Sharding plans on torch.distributed."""

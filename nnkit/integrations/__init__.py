@@ -1,0 +1,1 @@
+"""Joins nnkit to other libraries, each of which loads on first use."""
