@@ -41,7 +41,7 @@ def compile_instead_of_launching(name):
     )
     triton.runtime.driver.set_active(driver)
     launch.hardware = lambda device: hardware
-    nnkit.backend._device_obstacle = lambda device_type, index: None
+    nnkit.backend._device_obstacle = lambda *_: None
     nnkit.set_backend("triton")
     compiled, run = {}, triton.JITFunction.run
 

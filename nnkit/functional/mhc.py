@@ -93,6 +93,14 @@ def mhc_coefficients(
         comb = mhc_sinkhorn(scale₂·m[2n:] + base[2n:])
     """
     check_mhc_coefficients(x, fn, scale, base, sinkhorn_iters, eps, norm_eps)
+    pre, post, comb_logits = unbalanced_coefficients(x, fn, scale, base, eps, norm_eps)
+    return pre, post, mhc_sinkhorn(comb_logits, sinkhorn_iters, eps)
+
+
+def unbalanced_coefficients(
+    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float, norm_eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """pre, post and the logits of comb."""
     streams, dtype = x.shape[-2], compute_dtype(x, fn, scale, base)
     parts = (streams, streams, streams * streams)
     mixes = _project(x.to(dtype), fn, norm_eps).split(parts, -1)
@@ -100,8 +108,7 @@ def mhc_coefficients(
         factor * mix + bias
         for factor, mix, bias in zip(scale.to(dtype), mixes, base.to(dtype).split(parts), strict=True)
     )
-    comb = mhc_sinkhorn(comb.unflatten(-1, (streams, streams)), sinkhorn_iters, eps)
-    return pre.sigmoid() + eps, 2 * post.sigmoid(), comb
+    return pre.sigmoid() + eps, 2 * post.sigmoid(), comb.unflatten(-1, (streams, streams))
 
 
 def check_mhc_pre_apply_mix(x: Tensor, pre: Tensor) -> None:

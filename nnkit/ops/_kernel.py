@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -19,6 +20,10 @@ R = TypeVar("R")
 _KERNELS = Path(__file__).parents[1] / "kernels"
 _SCALARS = {int, float, bool, str, type(None)}
 _PLAIN = {Tensor, torch.nn.Parameter, *_SCALARS}
+# A misaligned view would make Triton compile anew and sum in another order. Ascend copies 32 bytes at a time.
+_ALIGNMENT = {"triton": 16, "tilelang": 32}
+# What TileLang's kernels decline on a CPU. Its C has no bfloat16.
+_CPU_LACKS = (torch.bfloat16, torch.float16)
 # The mode in which `make_fx` records ops. It would miss a direct launch.
 _MAKE_FX = torch._C._TorchDispatchModeKey.PROXY
 
@@ -39,7 +44,7 @@ def kernel(
     It gets the arguments and then the outputs, all contiguous and aligned, with their device current.
     `mutates` names the arguments that it writes to, and `strided` those that it takes as they lie.
     Arguments are positional, and the first is a tensor.
-    `asserts` takes the arguments too, and raises on a CPU for what the kernel asserts on a GPU.
+    `asserts` takes the arguments too, and checks their values wherever no Triton kernel on a GPU does.
     """
 
     def decorate(allocate: Callable[P, R]) -> Callable[Concatenate[str, P], R]:
@@ -53,20 +58,20 @@ def kernel(
             return getattr(importlib.import_module(f"nnkit.kernels.{backend}.{module}"), name)
 
         def launch(backend: str, *arguments: Any) -> Any:
-            if asserts is not None and arguments[0].is_cpu:
+            if asserts is not None and (arguments[0].is_cpu or backend == "tilelang"):
                 asserts(*arguments)
             outputs = allocate_from(*arguments)
             listed = () if outputs is None else outputs if isinstance(outputs, tuple) else (outputs,)
             dense = [
-                argument if type(argument) in _SCALARS or at in uncopied else _dense(argument)
+                argument if type(argument) in _SCALARS or at in uncopied else _dense(argument, _ALIGNMENT[backend])
                 for at, argument in enumerate(arguments)
             ]
             first = arguments[0]
-            if first.is_cuda and first.get_device() != torch._C._cuda_getDevice():
-                with torch.cuda.device(first.device):
-                    launcher(backend)(*dense, *listed)
-            else:
+            if first.is_cpu or (first.is_cuda and first.get_device() == torch._C._cuda_getDevice()):
                 launcher(backend)(*dense, *listed)
+            else:
+                with _current(first.device):
+                    launcher(backend)(*dense, *listed)
             for position in written:
                 if arguments[position] is None:
                     continue
@@ -92,6 +97,11 @@ def kernel(
     return decorate
 
 
+def _current(device: torch.device) -> AbstractContextManager[Any]:
+    # Meta tensors come only from compiling ahead of time.
+    return nullcontext() if device.type == "meta" else torch.get_device_module(device).device(device)
+
+
 def _has_subclass(arguments: Sequence[Any]) -> bool:
     """A fake, distributed or still arriving tensor has no memory of its own to hand to a kernel."""
     for argument in arguments:
@@ -101,28 +111,30 @@ def _has_subclass(arguments: Sequence[Any]) -> bool:
     return False
 
 
-def _dense(argument: Any) -> Any:
+def _dense(argument: Any, alignment: int) -> Any:
     if isinstance(argument, Tensor):
-        # Triton specialises on alignment: a misaligned view would compile anew and sum in another order.
-        if argument.is_contiguous() and argument.data_ptr() % 16 == 0:
+        if argument.is_contiguous() and argument.data_ptr() % alignment == 0:
             return argument
         return argument.detach().clone(memory_format=torch.contiguous_format)
-    return [_dense(item) for item in argument] if isinstance(argument, list) else argument
+    return [_dense(item, alignment) for item in argument] if isinstance(argument, list) else argument
 
 
-def selector(op: str, *kernels: Any) -> Callable[..., str]:
+def selector(op: str, *kernels: Any, or_of: Sequence[Any] = ()) -> Callable[..., str]:
     """Make `select(*tensors, limit=None)`, which names the backend for one call of `op`.
 
-    A backend implements the op if it has a file for each of `kernels`. `limit` is the reason, if there
-    is one, why the kernels decline this call.
+    A backend implements the op if it has a file for each of `kernels`, or else for each of `or_of`.
+    `limit` is the reason, if there is one, why the kernels decline this call. `triton_only` names a part of
+    the call that TileLang lacks.
     """
+
+    def has(backend: str, needed: Sequence[Any]) -> bool:
+        return len(needed) > 0 and all((_KERNELS / backend / each.source).exists() for each in needed)
+
     implemented = IMPLEMENTED[op] = tuple(
-        backend
-        for backend in _backend._KERNEL_BACKENDS
-        if all((_KERNELS / backend / each.source).exists() for each in kernels)
+        backend for backend in _backend._KERNEL_BACKENDS if has(backend, kernels) or has(backend, or_of)
     )
 
-    def select(*tensors: Tensor, limit: str | None = None) -> str:
+    def select(*tensors: Tensor, limit: str | None = None, triton_only: str | None = None) -> str:
         for tensor in tensors:
             if tensor.dtype == torch.float64:
                 limit = "the kernels take bfloat16, float16 and float32, got float64"
@@ -130,9 +142,20 @@ def selector(op: str, *kernels: Any) -> Callable[..., str]:
             limit = "the kernels have no forward-mode derivative"
         elif torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
             limit = "the kernels do not run under torch.func or torch.jit.trace"
-        return _backend._select(op, implemented, tensors[0].device, limit)
+        device = tensors[0].device
+        if _backend._candidate(device.type) == "tilelang":
+            limit = limit or _tilelang_limit(tensors, triton_only)
+        return _backend._select(op, implemented, device, limit)
 
     return select
+
+
+def _tilelang_limit(tensors: Sequence[Tensor], triton_only: str | None) -> str | None:
+    if triton_only is not None:
+        return f"there is no tilelang kernel for {triton_only}"
+    if tensors[0].is_cpu and any(tensor.dtype in _CPU_LACKS for tensor in tensors):
+        return "on a CPU the kernels take float32, got 16-bit floats"
+    return None
 
 
 def first_order(backward: Callable[..., R]) -> Callable[..., R]:

@@ -16,16 +16,13 @@ from nnkit.functional import stack as eager_stack
 from nnkit.ops._kernel import first_order, selector
 from nnkit.ops._limits import stream_limit
 from nnkit.ops.mhc import _kernels as kernels
-from nnkit.ops.mhc.history import Block, History, Replay, eager_stack_with_history
+from nnkit.ops.mhc.composed import STEP_KERNELS, Outputs, run_steps
+from nnkit.ops.mhc.history import Block, History, Replay
 
 _BLOCK_KERNELS = (kernels.enter_forward, kernels.coefficients_backward, kernels.project_backward, kernels.post_forward)
-_select_block = selector("mhc_block", *_BLOCK_KERNELS, kernels.mix_forward)
-_select_stack = selector(
-    "mhc_stack", *_BLOCK_KERNELS, kernels.mix_forward, kernels.border_backward, kernels.multilayer_recompute
-)
-
-# The streams, the carried mix, and each sublayer's extras or None.
-_Outputs = tuple[Tensor, Tensor | None, list[tuple[Any, ...] | None]]
+_select_block = selector("mhc_block", *_BLOCK_KERNELS, kernels.mix_forward, or_of=STEP_KERNELS)
+_STACK_KERNELS = (*_BLOCK_KERNELS, kernels.mix_forward, kernels.border_backward, kernels.multilayer_recompute)
+_select_stack = selector("mhc_stack", *_STACK_KERNELS, or_of=STEP_KERNELS)
 
 
 class _Settings(NamedTuple):
@@ -160,7 +157,7 @@ class _Leave(torch.autograd.Function):
         return None, None, grad, None, *grads, *(None,) * len(history)
 
 
-def _infer(settings: _Settings, x: Tensor, blocks: Sequence[Block], carried: Tensor | None) -> _Outputs:
+def _infer(settings: _Settings, x: Tensor, blocks: Sequence[Block], carried: Tensor | None) -> Outputs:
     """`_run` without its Functions, whose cost on the host shows when decoding."""
     backend, numbers = settings.backend, settings[1:]
     y: Any = None
@@ -185,7 +182,9 @@ def _run(
     blocks: Sequence[Block],
     carried: Tensor | None,
     recompute: int | None,
-) -> _Outputs:
+) -> Outputs:
+    if settings.backend != "triton":
+        return run_steps(settings.backend, x, blocks, settings[1:], carried, recompute)
     x, extras = x.contiguous(), []
     if not torch.is_grad_enabled():
         return _infer(settings, x, blocks, carried)
@@ -253,7 +252,5 @@ def mhc_stack(
     if backend == "eager" and (recompute is None or torch.compiler.is_compiling()):
         return eager_stack.mhc_stack(x, *lists, *numbers, pre=pre)
     blocks = list(zip(*lists, strict=True))
-    if backend == "eager":
-        return eager_stack_with_history(x, blocks, numbers, pre, recompute)
     x, pre, extras = _run(_Settings(backend, sinkhorn_iters, float(eps), float(norm_eps)), x, blocks, pre, recompute)
     return x, pre, [extra or () for extra in extras]

@@ -16,7 +16,7 @@ _select_coefficients = selector("mhc_coefficients", *_PROJECTION)
 _select_head = selector("mhc_head", *_PROJECTION, kernels.mix_forward)
 
 
-class _Sinkhorn(torch.autograd.Function):
+class Sinkhorn(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, logits: Tensor, iters: int, eps: float) -> Tensor:
         ctx.backend, ctx.iters, ctx.eps = backend, iters, eps
@@ -35,7 +35,7 @@ def mhc_sinkhorn(logits: Tensor, iters: int = 20, eps: float = 1e-6) -> Tensor:
     backend = _select_sinkhorn(logits, limit=stream_limit(logits.shape[-1], sinkhorn_iters=iters))
     if backend == "eager":
         return eager.mhc_sinkhorn(logits, iters, eps)
-    return _Sinkhorn.apply(backend, logits, iters, float(eps))
+    return Sinkhorn.apply(backend, logits, iters, float(eps))
 
 
 class _Coefficients(torch.autograd.Function):

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from nnkit.functional import mhc as eager
-from nnkit.functional._precision import compute_dtype
 from nnkit.ops._kernel import first_order
 from nnkit.ops.mhc import _kernels as kernels
 
@@ -41,11 +40,14 @@ class Replay:
 
     def _replay(self, history: Sequence[Tensor]) -> list[Tensor]:
         x, ys, posts, combs = history[0], list(history[1::3]), list(history[2::3]), list(history[3::3])
-        if self.backend != "eager":
+        if self.backend == "triton":
             return kernels.multilayer_recompute(self.backend, x, [], ys, posts, combs)
         streams = [x]
         for y, post, comb in zip(ys, posts, combs, strict=True):
-            streams.append(eager.mhc_post(y, streams[-1], post, comb))
+            update = (y, streams[-1], post, comb)
+            streams.append(
+                eager.mhc_post(*update) if self.backend == "eager" else kernels.post_forward(self.backend, *update)
+            )
         return streams[1:]
 
 
@@ -68,7 +70,7 @@ class History:
             self.tensors = [*self.tensors, y.detach(), post.detach(), comb.detach()]
 
 
-class _Rerun(torch.autograd.Function):
+class Rerun(torch.autograd.Function):
     """`function(streams, *others)` that saves the history of the streams, and runs again in backward."""
 
     @staticmethod
@@ -88,33 +90,3 @@ class _Rerun(torch.autograd.Function):
         with torch.enable_grad():
             outputs = ctx.function(*inputs)
         return None, None, None, *torch.autograd.grad(outputs, inputs, grads), *(None,) * len(history)
-
-
-def eager_stack_with_history(
-    x: Tensor,
-    blocks: Sequence[Block],
-    numbers: tuple[int, float, float],
-    pre: Tensor | None,
-    recompute: int | None,
-) -> tuple[Tensor, Tensor | None, list[tuple[Any, ...]]]:
-    """The definition of mhc_stack, in the memory that `recompute` allows."""
-
-    def enter(
-        wide: Tensor, fn: Tensor, scale: Tensor, base: Tensor, carried: Tensor | None = None
-    ) -> tuple[Tensor, ...]:
-        return eager.mixed_and_coefficients(wide, fn, scale, base, *numbers, carried)
-
-    def update(wide: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> tuple[Tensor]:
-        return (eager.mhc_post(y, wide, post, comb),)
-
-    history, extras = History("eager", x, recompute), []
-    for fn, scale, base, sublayer in blocks:
-        wide = x.to(compute_dtype(x, fn, scale, base))
-        entry = (fn, scale, base) if pre is None else (fn, scale, base, pre)
-        mixed, own_pre, post, comb = _Rerun.apply(enter, history.replay, len(entry), wide, *entry, *history.tensors)
-        y, extra = eager.run_sublayer(sublayer, mixed.to(x.dtype))
-        x = _Rerun.apply(update, history.replay, 3, wide, y, post, comb, *history.tensors)[0].to(x.dtype)
-        history.advance(x, y, post, comb)
-        pre = None if pre is None else own_pre
-        extras.append(extra or ())
-    return x, pre, extras

@@ -34,7 +34,7 @@ def mhc_expand(x: Tensor, streams: int = 4) -> Tensor:
     return eager.mhc_expand(x, streams) if backend == "eager" else _Expand.apply(backend, x, streams)
 
 
-class _Mix(torch.autograd.Function):
+class Mix(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, x: Tensor, pre: Tensor) -> Tensor:
         ctx.backend = backend
@@ -51,10 +51,10 @@ def mhc_pre_apply_mix(x: Tensor, pre: Tensor) -> Tensor:
     """`nnkit.functional.mhc_pre_apply_mix`, one pass in each direction."""
     eager.check_mhc_pre_apply_mix(x, pre)
     backend = _select_mix(x, pre, limit=stream_limit(*x.shape[-2:]))
-    return eager.mhc_pre_apply_mix(x, pre) if backend == "eager" else _Mix.apply(backend, x, pre)
+    return eager.mhc_pre_apply_mix(x, pre) if backend == "eager" else Mix.apply(backend, x, pre)
 
 
-class _Post(torch.autograd.Function):
+class Post(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backend: str, y: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
         ctx.backend = backend
@@ -71,4 +71,4 @@ def mhc_post(y: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     """`nnkit.functional.mhc_post`, one pass in each direction."""
     eager.check_mhc_post(y, x, post, comb)
     backend = _select_post(y, x, post, comb, limit=stream_limit(*x.shape[-2:]))
-    return eager.mhc_post(y, x, post, comb) if backend == "eager" else _Post.apply(backend, y, x, post, comb)
+    return eager.mhc_post(y, x, post, comb) if backend == "eager" else Post.apply(backend, y, x, post, comb)

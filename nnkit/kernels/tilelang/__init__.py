@@ -1,0 +1,1 @@
+"""TileLang kernels: one body for the ascend, cuda and cpu dialects."""

@@ -1,0 +1,92 @@
+"""sinkhorn_finalize on a matrix [R, w], and the optimizer's descent along its result."""
+
+from torch import Tensor
+
+import tilelang.language.common as T
+from nnkit.kernels.tilelang.launch import run
+from nnkit.kernels.tilelang.operands import reads, updates, whole, writes
+from nnkit.kernels.tilelang.plan import Split
+from nnkit.kernels.tilelang.sinkhorn.scaled import load_scaled, scaled_norm
+from nnkit.kernels.tilelang.team import Expr, Row, Team, filled, magnitude
+
+_FLOAT32_MAX = 3.4028234663852886e38
+
+
+@T.macro
+def _finalize(
+    team: Team, matrix: Row, row_scale: Row, out: Row | None, col_scale: Row, eps: Expr, alpha: Expr, width: int
+) -> None:
+    norm = scaled_norm(team, matrix, row_scale, col_scale, width)
+    for column in team.columns(width):
+        values = load_scaled(team, matrix, row_scale, col_scale, column)
+        for cell in T.unroll(team.vector):
+            values[0, cell] = values[0, cell] / (norm + eps) * alpha
+        (matrix if out is None else out).store(column, values)
+
+
+@T.macro
+def _scramble(value: Expr) -> Expr:
+    """The definition's hash of the low 32 bits."""
+    bits = filled(1, T.cast(value, "uint32"), "uint32")
+    for _ in T.unroll(2):
+        bits[0] = (bits[0] ^ (bits[0] >> 16)) * T.uint32(0x45D9F3B)
+    return bits[0] ^ (bits[0] >> 16)
+
+
+@T.macro
+def _descend(
+    team: Team,
+    matrix: Row,
+    row_scale: Row,
+    weight: Row,
+    col_scale: Row,
+    lr: Row,
+    seed: Row | None,
+    eps: Expr,
+    alpha: Expr,
+    weight_decay: Expr,
+    width: int,
+) -> None:
+    norm = scaled_norm(team, matrix, row_scale, col_scale, width)
+    if seed is not None:
+        key = _scramble(_scramble(seed[0]) ^ T.cast(seed[0] >> 32, "uint32"))
+        row_key = _scramble(_scramble(team.row) ^ key)
+    for column in team.columns(width):
+        values, weights = load_scaled(team, matrix, row_scale, col_scale, column), weight.load(column)
+        for cell in T.unroll(team.vector):
+            balanced = values[0, cell] / (norm + eps) * alpha
+            weights[0, cell] = weights[0, cell] * (1.0 - lr[0] * weight_decay) - lr[0] * balanced
+            if seed is not None and magnitude(weights[0, cell]) <= _FLOAT32_MAX:
+                noise = _scramble(row_key ^ T.cast(column + cell, "uint32")) & T.uint32(0xFFFF)
+                bits = (T.reinterpret(weights[0, cell], "uint32") + noise) & T.uint32(0xFFFF0000)
+                weights[0, cell] = T.reinterpret(bits, "float32")
+        weight.store(column, weights)
+
+
+def finalize(matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, alpha: float, out: Tensor) -> None:
+    rows, width = matrix.shape
+    # The compiler takes two operands to be apart.
+    in_place = out.data_ptr() == matrix.data_ptr() and out.dtype == matrix.dtype
+    operands = (updates if in_place else reads)(matrix=matrix) | writes(out=None if in_place else out)
+    operands |= reads(row_scale=row_scale) | whole(col_scale=col_scale)
+    run(_finalize, rows, Split(width, matrix.dtype), **operands, eps=eps, alpha=alpha, width=width)
+
+
+def descend(
+    matrix: Tensor,
+    row_scale: Tensor,
+    col_scale: Tensor,
+    eps: float,
+    alpha: float,
+    weight: Tensor,
+    lr: Tensor,
+    weight_decay: float,
+    rounding_seed: Tensor | None,
+    sources: None,
+    targets: None,
+) -> None:
+    rows, width = matrix.shape
+    operands = reads(matrix=matrix, row_scale=row_scale) | updates(weight=weight)
+    operands |= whole(col_scale=col_scale, lr=lr, seed=rounding_seed)
+    numbers = {"eps": eps, "alpha": alpha, "weight_decay": weight_decay}
+    run(_descend, rows, Split(width, matrix.dtype), **operands, **numbers, width=width)

@@ -1,0 +1,1 @@
+// The kernels print nothing, so the stand-in for this header is empty.
