@@ -1,5 +1,6 @@
 """Runs the kernels on the GPU if there is one, else in Triton's interpreter."""
 
+import contextlib
 import fcntl
 import importlib.util
 import os
@@ -12,6 +13,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import nnkit
+from tests import tilelang_runs
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -61,13 +63,40 @@ def device():
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
 
 
-@pytest.fixture(params=["eager", "triton"])
+def pytest_collection_modifyitems(items):
+    kept = []
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if "tilelang" in (params.get("backend"), params.get("kernel_backend")):
+            if not tilelang_runs.takes_part(item, HAS_GPU):
+                continue
+            if "case" in params and not HAS_GPU:
+                params["case"] = tilelang_runs.in_float32(params["case"])
+        kept.append(item)
+    items[:] = kept
+
+
+@contextlib.contextmanager
+def forced(name, request):
+    if name != "eager":
+        pytest.importorskip(name)
+    if name == "tilelang" and not HAS_GPU and hasattr(request.config, "cache"):
+        tilelang_runs.precompile_header(request.config.cache.mkdir("tilelang"))
+    with nnkit.use_backend(name):
+        yield name
+
+
+@pytest.fixture(params=["eager", "triton", "tilelang"])
 def backend(request):
     """Forces each backend in turn, so that a fallback cannot pass for a kernel."""
-    if request.param == "triton":
-        pytest.importorskip("triton")
-    with nnkit.use_backend(request.param):
-        yield request.param
+    with forced(request.param, request) as name:
+        yield name
+
+
+@pytest.fixture(params=["triton", "tilelang"])
+def kernel_backend(request):
+    with forced(request.param, request) as name:
+        yield name
 
 
 @pytest.fixture
@@ -78,9 +107,14 @@ def cpu_backend(backend):
 
 
 @pytest.fixture
-def triton_backend():
-    pytest.importorskip("triton")
-    with nnkit.use_backend("triton"):
+def triton_backend(request):
+    with forced("triton", request):
+        yield
+
+
+@pytest.fixture
+def tilelang_backend(request):
+    with forced("tilelang", request):
         yield
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import nnkit
+from nnkit.ops._kernel import IMPLEMENTED
 from tests.harness import (
     assert_same_bits,
     cases_where,
@@ -51,10 +52,14 @@ def test_tensors_of_another_size(case, backend, device):
 
 
 @kernel_cases
-def test_a_named_backend_says_why_it_declines(case, triton_backend, device):
+def test_a_named_backend_says_why_it_declines(case, kernel_backend, device):
     arguments = example(case, device)
     if any(tensor.is_floating_point() for tensor in tensors_in(arguments)):
         with pytest.raises(ValueError, match=f"cannot run {case.name}: .*got float64"):
             case.op(**in_float64(arguments))
+
+
+@cases_where(lambda case: IMPLEMENTED.get(case.name) == ("triton",))
+def test_an_op_without_a_tilelang_kernel_says_so(case, device):
     with nnkit.use_backend("tilelang"), pytest.raises(ValueError, match=f"{case.name}: there is no tilelang kernel"):
-        case.op(**arguments)
+        case.op(**example(case, device))

@@ -16,7 +16,7 @@ WIDE_CASES = [case for case in CASES.values() if case.name in IMPLEMENTED and "w
 @pytest.mark.usefixtures("poisoned_allocations")
 @pytest.mark.parametrize("width", [2048, 4096, 5120, 7168])
 @pytest.mark.parametrize("case", WIDE_CASES, ids=lambda case: case.name)
-def test_model_widths(case, width, triton_backend, device):
+def test_model_widths(case, width, kernel_backend, device):
     sizes = (case.wide_sizes or (case.shapes[0].sizes if case.shapes else case.example)) | {"width": width}
     assert_matches_definition(case, case.inputs(Maker((601,), torch.bfloat16, device), **sizes))
 
@@ -24,7 +24,7 @@ def test_model_widths(case, width, triton_backend, device):
 # It compares bits between batches. The experts have such tests of their own.
 @pytest.mark.large
 @cases_where(lambda case: case in WIDE_CASES and case.per_token and case.batch_independent)
-def test_more_than_2_to_the_31_elements(case, triton_backend, device):
+def test_more_than_2_to_the_31_elements(case, kernel_backend, device):
     sizes, tail = (case.shapes[0].sizes if case.shapes else case.example) | {"width": 4096}, 64
     if "layers" in sizes:
         # Each layer takes about 20 GB more.

@@ -91,8 +91,8 @@ def test_checkpointing(case, backend, device):
 def test_backward_keeps_the_backend_of_forward(case, backend, device):
     def then_switch(**arguments):
         outputs = case.op(**arguments)
-        # Any op with a kernel would raise on this one.
-        nnkit.set_backend("tilelang")
+        # Any op that chose again would raise on this one.
+        nnkit.backend._setting.name = "unknown"
         return outputs
 
     arguments = example(case, device)
@@ -102,7 +102,7 @@ def test_backward_keeps_the_backend_of_forward(case, backend, device):
 
 @every_case
 def test_compiles_to_one_graph(case, backend, device):
-    fused = backend == "triton" and case.name in IMPLEMENTED
+    fused = backend in IMPLEMENTED.get(case.name, ())
     torch.compiler.reset()
     # Inductor would spend most of the suite's time building C++ for the eager definitions.
     compiler = "inductor" if fused and device.type == "cuda" else "aot_eager"
@@ -112,7 +112,7 @@ def test_compiles_to_one_graph(case, backend, device):
 
 
 @cases_where(lambda case: case.differentiable and case.name in IMPLEMENTED)
-def test_kernels_refuse_derivatives_that_they_lack(case, triton_backend, device):
+def test_kernels_refuse_derivatives_that_they_lack(case, kernel_backend, device):
     arguments = prepare(case, example(case, device, (1,)))
     if not case.second_derivative:
         total = tensors_in(case.op(**arguments))[0].sum()
@@ -123,7 +123,7 @@ def test_kernels_refuse_derivatives_that_they_lack(case, triton_backend, device)
 
 
 @cases_where(lambda case: case.differentiable and case.name in IMPLEMENTED)
-def test_fake_tensors_never_reach_a_kernel(case, triton_backend, device):
+def test_fake_tensors_never_reach_a_kernel(case, kernel_backend, device):
     arguments = example(case, device, (1,))
     with FakeTensorMode() as mode:
         faked = tensors_in(case.op(**map_tensors(mode.from_tensor, arguments)))
@@ -131,7 +131,7 @@ def test_fake_tensors_never_reach_a_kernel(case, triton_backend, device):
 
 
 @kernel_cases
-def test_custom_ops_pass_opcheck(case, triton_backend, device, monkeypatch):
+def test_custom_ops_pass_opcheck(case, kernel_backend, device, monkeypatch):
     calls = {}
 
     class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
@@ -166,6 +166,6 @@ def test_a_cuda_graph_replays_forward_and_backward(case, backend, device):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @kernel_cases
-def test_launches_on_the_tensors_device(case, triton_backend):
+def test_launches_on_the_tensors_device(case, kernel_backend):
     with torch.cuda.device(0):
         assert_matches_definition(case, example(case, "cuda:1"))

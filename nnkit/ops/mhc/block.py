@@ -183,9 +183,9 @@ def _run(
     carried: Tensor | None,
     recompute: int | None,
 ) -> Outputs:
+    x, extras = x.contiguous(), []
     if settings.backend != "triton":
         return run_steps(settings.backend, x, blocks, settings[1:], carried, recompute)
-    x, extras = x.contiguous(), []
     if not torch.is_grad_enabled():
         return _infer(settings, x, blocks, carried)
     history = History(settings.backend, x, recompute)
