@@ -8,10 +8,10 @@ import torch
 
 import nnkit
 from nnkit import functional, ops
+from nnkit._diagnose.probes.engram import statistics
 from nnkit.ops.gate import _gate_backward
 from tests.cases import CASES
 from tests.cases.case import Maker
-from tests.cases.engram_gate import statistics
 from tests.harness import (
     assert_matches_definition,
     assert_same_bits,

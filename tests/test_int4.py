@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import nnkit
+from nnkit._diagnose.probes.int4 import gemm_inputs, linear_inputs
 from nnkit.functional import int4 as definition
 from nnkit.ops import int4_gemm, pack_int4, unpack_int4
 from nnkit.ops.int4 import int4_linear
 from tests.cases.case import Maker
-from tests.cases.int4 import gemm_inputs, linear_inputs
 from tests.harness import assert_same_bits
 
 poisoned = pytest.mark.usefixtures("poisoned_allocations")

@@ -9,11 +9,11 @@ from torch.nn import functional as F
 
 import nnkit
 from nnkit import ops
+from nnkit._diagnose.probes.quant import E2M1, decode
 from tests.cases import CASES
 from tests.cases.activation import FP8
 from tests.cases.case import Maker
-from tests.cases.quant import E2M1, assert_quantizes, decode
-from tests.harness import DTYPES, assert_same_bits
+from tests.harness import DTYPES, assert_quantizes, assert_same_bits
 
 # The interpreter's NumPy warns of overflows and NaNs, which are meant here.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")

@@ -1,30 +1,8 @@
-import torch
 from hypothesis import strategies as st
 
+from nnkit._diagnose.probes.moe import routed_indices
 from tests.cases.activation import LIMITS
 from tests.cases.case import WIDTHS, Case, Shape
-
-
-def routed_indices(tokens, experts, top_k, load):
-    """Distinct experts for each token, the same on every device. A "skewed" load draws them by Zipf's law."""
-    generator = torch.Generator().manual_seed(0)
-    odds = 1.0 / (1 + torch.randperm(experts, generator=generator)) if load == "skewed" else torch.ones(experts)
-    return (odds / torch.empty(tokens, experts).exponential_(generator=generator)).topk(top_k).indices
-
-
-def expert_inputs(make, width, expert_size, experts, top_k, limit=None, load=None):
-    arguments = {
-        "x": make.activation(width),
-        "gate_up_proj": make.normal(experts, 2 * expert_size, width, dtype=make.dtype, std=width**-0.5),
-        "down_proj": make.normal(experts, width, expert_size, dtype=make.dtype, std=expert_size**-0.5),
-        # Repeats and both kinds of skipped index occur.
-        "indices": make.integers(*make.lead, top_k, low=-1, high=experts + 1),
-        "weights": make.uniform(*make.lead, top_k),
-        "limit": limit,
-    }
-    if load:
-        arguments["indices"] = routed_indices(make.tokens, experts, top_k, load).view(*make.lead, top_k).to(make.device)
-    return arguments
 
 
 def floor(tokens, itemsize, width, expert_size, experts, top_k, load):
@@ -46,9 +24,8 @@ def unrouted_tokens_give_zero(arguments, outputs):
 
 
 CASES = [
-    Case(
+    Case.of(
         "moe_experts",
-        expert_inputs,
         st.fixed_dictionaries(
             {
                 "width": WIDTHS,
@@ -60,7 +37,6 @@ CASES = [
         ),
         {"width": 72, "expert_size": 24, "experts": 3, "top_k": 2, "limit": 1.5},
         per_token=("x", "indices", "weights"),
-        differentiable=("x", "gate_up_proj", "down_proj", "weights"),
         invariants=unrouted_tokens_give_zero,
         refused=(("limit", -1.0),),
         follows_autocast=True,

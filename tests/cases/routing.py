@@ -1,11 +1,10 @@
 import torch
 from hypothesis import strategies as st
 
+from nnkit._diagnose.probes.moe import DEEPSEEK_V4, GROUPED_CHOICE
 from tests.cases.case import Case, Shape
 
 CHOICES = [{"experts": experts, "top_k": top_k} for experts, top_k in [(1, 1), (5, 5), (8, 2), (72, 6), (256, 8)]]
-GROUPED_CHOICE = {"experts": 72, "top_k": 6, "num_groups": 8, "top_groups": 3}
-DEEPSEEK_V4 = {"experts": 256, "top_k": 6, "scoring": "sqrtsoftplus", "biased": True}
 DEEPSEEK_V3 = {"experts": 256, "top_k": 8, "scoring": "sigmoid", "biased": True, "num_groups": 8, "top_groups": 4}
 GATE_SETTINGS = st.fixed_dictionaries(
     {
@@ -29,12 +28,6 @@ def sums_to(total, weights):
     torch.testing.assert_close(sums, torch.full_like(sums, total), rtol=4 * torch.finfo(weights.dtype).eps, atol=0)
 
 
-def gate_inputs(make, experts, top_k, biased=False, masked=False, **settings):
-    arguments = {"logits": make.activation(experts), "top_k": top_k, "route_scale": 2.5, **settings}
-    arguments |= {"bias": make.normal(experts, std=0.1)} if biased else {}
-    return arguments | ({"mask": make.uniform(*make.lead) < 0.7} if masked else {})
-
-
 def gate_floor(tokens, itemsize, experts, top_k, **_):
     """Backward reads the weights' gradient, the indices and the chosen logits, and writes every logit's gradient."""
     forward = tokens * (experts * itemsize + 12 * top_k)
@@ -52,10 +45,8 @@ def live_tokens_get_distinct_experts(arguments, outputs):
 
 
 CASES = [
-    Case(
+    Case.of(
         "topk_gate",
-        # Rounding makes ties common.
-        lambda make, experts, top_k: {"scores": make.activation(experts, std=4.0).round(), "top_k": top_k},
         st.sampled_from(CHOICES),
         {"experts": 72, "top_k": 6},
         per_token=("scores",),
@@ -64,24 +55,20 @@ CASES = [
         shapes=[Shape(8192, {"experts": 256, "top_k": 8}, torch.float32)],
         floor=lambda tokens, itemsize, experts, top_k: (tokens * (experts * itemsize + 8 * top_k), None),
     ),
-    Case(
+    Case.of(
         "normalize_weight",
-        lambda make, top_k: {"weights": make.uniform(*make.lead, top_k, low=0.1).to(make.dtype)},
         st.fixed_dictionaries({"top_k": st.sampled_from([1, 2, 6, 16])}),
         {"top_k": 6},
         per_token=("weights",),
-        differentiable=("weights",),
         invariants=lambda arguments, outputs: sums_to(1.0, outputs[0]),
         shapes=[Shape(8192, {"top_k": 8}, torch.float32)],
         floor=lambda tokens, itemsize, top_k: (2 * tokens * top_k * itemsize, 5 * tokens * top_k * itemsize),
     ),
-    Case(
+    Case.of(
         "moe_topk_gate",
-        gate_inputs,
         st.builds(dict.__or__, st.sampled_from([*CHOICES, GROUPED_CHOICE]), GATE_SETTINGS),
         GROUPED_CHOICE | {"biased": True, "masked": True},
         per_token=("logits", "mask"),
-        differentiable=("logits",),
         invariants=live_tokens_get_distinct_experts,
         refused=(
             ("top_k", 73),

@@ -1,0 +1,1 @@
+"""`python -m nnkit`. The tests share its inputs and its measure of error. Nothing here is public."""

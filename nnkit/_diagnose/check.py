@@ -1,0 +1,142 @@
+"""Runs a backend's ops on a device against their definitions on the CPU, which alone is sure to have float64."""
+
+import importlib
+import logging
+import traceback
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from nnkit import backend as selection
+from nnkit._diagnose import trial
+from nnkit._diagnose.accuracy import Deviation
+from nnkit._diagnose.devices import Refusal, fault_of
+from nnkit._diagnose.probe import TOKENS, Maker, Probe
+from nnkit._diagnose.text import field, one_line, say
+from nnkit.ops._kernel import IMPLEMENTED
+
+_PACKAGE = Path(__file__).parents[1]
+_SUBJECT, _FIGURES = "{:<26}{:<10}{:<9}", "{:>9}{:>10}  "
+
+
+class Row(NamedTuple):
+    probe: Probe
+    dtype: str
+    size: str
+
+
+class Outcome(NamedTuple):
+    verdict: str
+    detail: str = ""
+    worst: Deviation | None = None
+
+
+def default_backend(device: torch.device) -> str:
+    """The kernel backend that the setting names, or else the one for the device, opted into or not."""
+    if selection.get_backend() in selection._KERNEL_BACKENDS:
+        return selection.get_backend()
+    if device.type in ("cuda", "npu"):
+        return "triton" if device.type == "cuda" else "tilelang"
+    if device.type != "cpu":
+        raise Refusal(f"no kernels run on {device.type}. --backend eager checks the definitions there")
+    obstacles = {name: _device_obstacle(name, device) for name in ("tilelang", "triton")}
+    for name, obstacle in obstacles.items():
+        if obstacle is None:
+            return name
+    reasons = ". ".join(f"{name}: {obstacle}" for name, obstacle in obstacles.items())
+    raise Refusal(f"no kernels run on this CPU. Name an accelerator with --device, or mend one of these. {reasons}")
+
+
+def _device_obstacle(backend: str, device: torch.device) -> str | None:
+    try:
+        obstacle = selection._device_obstacle(backend, device.type, device.index)
+        if obstacle is None:
+            importlib.import_module(backend)
+    except Exception as error:
+        return f"it does not load: {one_line(error)}"
+    return obstacle
+
+
+def _measure(row: Row, backend: str, device: torch.device) -> Deviation:
+    probe, dtype = row.probe, torch.float32 if row.probe.integer else getattr(torch, row.dtype)
+    arguments = probe.inputs(Maker((TOKENS[row.size],), dtype, "cpu"), **getattr(probe, row.size))
+    with selection.use_backend(backend), trial.poisoned_allocations():
+        result = trial.run(probe, probe.op, arguments, lambda tensor: tensor.to(device, copy=True))
+    result = trial.Result(*trial.map_tensors(torch.Tensor.cpu, [result.outputs, result.grads]))
+    # Among equals, a bound that is not 0 says more.
+    return max(trial.deviations(probe, arguments, result), key=lambda each: (each.severity, each.bound))
+
+
+def _outcome(row: Row, backend: str, device: torch.device) -> Outcome:
+    try:
+        worst = _measure(row, backend, device)
+    except Exception as error:
+        if isinstance(error, ValueError) and str(error).startswith(f"backend {backend!r} cannot run "):
+            return Outcome("declined", str(error).partition(": ")[2])
+        return Outcome("FAILED", f"crashed{_place_of(error)}: {one_line(error)}")
+    return Outcome("ok", "", worst) if worst.ok else Outcome("FAILED", worst.what, worst)
+
+
+def _place_of(error: Exception) -> str:
+    """The last line of the library that the error passed through."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if path.is_relative_to(_PACKAGE) and not path.is_relative_to(Path(__file__).parent):
+            return f" in {path.relative_to(_PACKAGE).as_posix()}:{frame.lineno}"
+    return ""
+
+
+def _run_rows(rows: Sequence[Row], backend: str, device: torch.device) -> Counter[str]:
+    say("\n" + (_SUBJECT + _FIGURES).format("op", "dtype", "size", "error", "bound") + "result")
+    tally: Counter[str] = Counter()
+    for done, row in enumerate(rows, 1):
+        # Before the run, so that the last line names an op that hangs or ends the process.
+        say(_SUBJECT.format(row.probe.label, row.dtype, row.size), end="")
+        verdict, detail, worst = _outcome(row, backend, device)
+        figures = (f"{worst.error:.3g}", f"{worst.bound:.3g}") if worst else ("-", "-")
+        say(_FIGURES.format(*figures) + verdict + (detail and f": {detail}"))
+        tally[verdict] += 1
+        if verdict == "FAILED" and rows[done:] and (fault := fault_of(device)):
+            say(f"\nAfter {row.probe.label}, {device} no longer works in this process: {fault}")
+            if others := dict.fromkeys(each.probe.label for each in rows[done:] if each.probe is not row.probe):
+                say(f"To check the rest, run again with --ops {' '.join(others)}")
+            tally["not run"] = len(rows) - done
+            break
+    return tally
+
+
+def check(
+    probes: Sequence[Probe], backend: str, device: torch.device, dtypes: Sequence[str], sizes: Sequence[str]
+) -> bool:
+    """Prints the table, and returns whether all that ran passed. Raises `Refusal` if nothing ran."""
+    if backend != "eager" and (obstacle := _device_obstacle(backend, device)):
+        raise Refusal(f"nothing to check: {backend} cannot run on {device}: {obstacle}")
+    # It would announce each compilation in the middle of a row.
+    logging.getLogger("tilelang").setLevel(logging.WARNING)
+    lacking = [probe for probe in probes if backend not in ("eager", *IMPLEMENTED.get(probe.name, ()))]
+    rows = [
+        Row(probe, dtype, size)
+        for probe in probes
+        if probe not in lacking
+        for dtype in (["integer"] if probe.integer else dtypes)
+        for size in sizes
+    ]
+    field("checking", f"{backend} against the definitions in float64 on the CPU")
+    if lacking:
+        field("no kernel", " ".join(probe.label for probe in lacking))
+    if not rows:
+        raise Refusal(f"nothing to check: {backend} has no kernel for these ops")
+    # The float32 bounds assume no TF32, which some containers switch on by default.
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        tally = _run_rows(rows, backend, device)
+    finally:
+        torch.set_float32_matmul_precision(precision)
+    say("\n" + ", ".join(f"{count} {verdict}" for verdict, count in tally.items()))
+    if not tally["ok"] and not tally["FAILED"]:
+        raise Refusal(f"nothing was checked: {backend} declined every row")
+    return not tally["FAILED"]

@@ -1,0 +1,35 @@
+"""The backend that each op would get, and why."""
+
+from collections import defaultdict
+
+import torch
+
+from nnkit import backend
+from nnkit._diagnose.probes import PROBES
+from nnkit._diagnose.text import field, one_line, say
+from nnkit.ops._kernel import IMPLEMENTED
+
+
+def _choice(op: str, device: torch.device) -> tuple[str, str]:
+    setting, candidate = backend.get_backend(), backend._candidate(device.type)
+    if candidate == "eager":
+        return "eager", "it is the setting" if setting == "eager" else "auto is eager on a CPU"
+    if op not in IMPLEMENTED:
+        return "eager", "no backend has a kernel"
+    try:
+        obstacle = backend._obstacle(candidate, IMPLEMENTED[op], device, None)
+    except Exception as error:
+        return "an error", f"{candidate} is broken: {one_line(error)}"
+    if obstacle is None:
+        return candidate, "for inputs within the kernels' limits"
+    return "eager" if setting == "auto" else "an error", f"{candidate} declines: {obstacle}"
+
+
+def show_choices(device: torch.device) -> None:
+    groups = defaultdict(list)
+    for probe in PROBES.values():
+        groups[_choice(probe.name, device)].append(probe.label)
+    for (choice, reason), labels in groups.items():
+        say()
+        field(choice, reason)
+        field("  ops", " ".join(labels))
