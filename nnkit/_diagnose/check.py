@@ -3,6 +3,7 @@
 import importlib
 import logging
 import traceback
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -112,10 +113,6 @@ def check(
     probes: Sequence[Probe], backend: str, device: torch.device, dtypes: Sequence[str], sizes: Sequence[str]
 ) -> bool:
     """Prints the table, and returns whether all that ran passed. Raises `Refusal` if nothing ran."""
-    if backend != "eager" and (obstacle := _device_obstacle(backend, device)):
-        raise Refusal(f"nothing to check: {backend} cannot run on {device}: {obstacle}")
-    # It would announce each compilation in the middle of a row.
-    logging.getLogger("tilelang").setLevel(logging.WARNING)
     lacking = [probe for probe in probes if backend not in ("eager", *IMPLEMENTED.get(probe.name, ()))]
     rows = [
         Row(probe, dtype, size)
@@ -129,6 +126,11 @@ def check(
         field("no kernel", " ".join(probe.label for probe in lacking))
     if not rows:
         raise Refusal(f"nothing to check: {backend} has no kernel for these ops")
+    if backend != "eager" and (obstacle := _device_obstacle(backend, device)):
+        raise Refusal(f"nothing to check: {backend} cannot run on {device}: {obstacle}")
+    # These would announce each compilation, and each masked lane's division by 0, in the middle of a row.
+    logging.getLogger("tilelang").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
     # The float32 bounds assume no TF32, which some containers switch on by default.
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")

@@ -77,7 +77,9 @@ def stack_inputs(
 
 
 def recompute_inputs(make: Maker, streams: int, width: int, layers: int = 2, last_post: bool = True) -> Arguments:
-    updates = [post_inputs(make, streams, width) | {"x": None} for _ in range(layers - 1 + last_post)]
+    # Each unused `x` goes at once: at full size, they would take tens of GB.
+    unused: Arguments = {"x": None}
+    updates = [post_inputs(make, streams, width) | unused for _ in range(layers - 1 + last_post)]
     return {
         "x": make.activation(streams, width),
         "pre_mixes": [make.uniform(*make.lead, streams) for _ in range(layers)],
