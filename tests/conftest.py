@@ -13,7 +13,11 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import nnkit
+<<<<<<< ours
 from tests import tilelang_runs
+=======
+from nnkit._diagnose import trial
+>>>>>>> theirs
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -119,15 +123,9 @@ def tilelang_backend(request):
 
 
 @pytest.fixture
-def poisoned_allocations(monkeypatch):
-    """Fills uninitialised tensors with NaN, so that an element that a kernel skips shows."""
-    new_empty = torch.Tensor.new_empty
-
-    def poisoned(self, *args, **kwargs):
-        tensor = new_empty(self, *args, **kwargs)
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
+def poisoned_allocations():
+    with trial.poisoned_allocations():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ MAY_IMPORT = {
     "functional": set(),
     "kernels": set(),
     "ops": {"backend", "functional"},
+    "_diagnose": {"backend", "ops", "functional"},
     "modules": {"ops", "functional"},
     "optim": {"modules", "ops", "functional"},
     "distributed": {"optim", "modules", "ops", "functional"},
