@@ -1,0 +1,176 @@
+"""Add mHC and Engram to a pretrained language model without changing its logits, and fine-tune with and without them.
+
+    python examples/retrofit.py --help
+
+It needs transformers. The surgery is in retrofitting/surgery.py, and the manual in docs/retrofit.md.
+"""
+
+import argparse
+import copy
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from retrofitting import command_line, report
+from retrofitting.sequences import Sequences
+from retrofitting.surgery import retrofit
+from tiny import UserError
+from tiny.pretrained import load_config, load_model, load_tokenizer
+from tiny.text import load_text
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import nnkit
+
+# How far a logit may move, as a share of the widest range of one token's logits. Rounding moves them a little.
+TOLERANCE = 1e-3
+ENGRAM_LR_SCALE = 5
+EXIT_INTERRUPTED = 130
+
+
+def run(flags: argparse.Namespace) -> None:
+    # 1. Load. The weights come last, after all that can be checked without them.
+    text = load_text(flags.data, flags.encoding).decode()
+    config = load_config(flags.model)
+    command_line.check_against(config, flags)
+    tokenizer = load_tokenizer(flags.model)
+    data = Sequences(text, tokenizer, config.vocab_size, flags)
+    pretrained = load_model(flags.model)
+    print(report.describe_run(pretrained, data, flags), flush=True)
+
+    # 2. Add mHC and Engram to a copy, and prove that it still computes the same.
+    model = copy.deepcopy(pretrained).to(flags.device)
+    probe = data.held_out[:1, :-1].to(flags.device)
+    with torch.no_grad():
+        expected = model(probe, use_cache=False).logits
+    torch.manual_seed(flags.seed)
+    merged = token_map(tokenizer, config.vocab_size)
+    new = retrofit(
+        model, merged, streams=flags.streams, engram_layer=flags.engram_layer, table_size=flags.engram_table_size
+    )
+    print(report.describe_additions(model, new, merged))
+    check_logits(model, probe, expected)
+
+    # 3. Fine-tune it.
+    retrofitted = fine_tune(model, new, data, flags, "with mHC and Engram")
+    print(report.describe_use(model, probe), flush=True)
+    del model, new
+
+    # 4. Fine-tune the original in the same way, and compare.
+    plain = fine_tune(pretrained.to(flags.device), [], data, flags, "plain")
+    print(report.describe_losses(plain, retrofitted))
+
+
+def token_map(tokenizer: Any, vocab_size: int) -> Tensor | None:
+    """Lets "The" and " the" share their n-grams. Only a tokenizer of the tokenizers library has what that takes."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return None
+    # A tokenizer can have more tokens than its model, or fewer.
+    size = max(vocab_size, max(tokenizer.get_vocab().values()) + 1)
+    return nnkit.compressed_token_map(tokenizer, vocab_size=size)[:vocab_size]
+
+
+@torch.no_grad()
+def check_logits(model: Any, probe: Tensor, expected: Tensor) -> None:
+    if not expected.isfinite().all():
+        raise UserError("--model: the pretrained model's logits are not finite")
+    refusal = f"--model: {model.config.model_type} is not supported"
+    try:
+        difference = (model(probe).logits - expected).abs().max().item()
+    except (TypeError, AttributeError, LookupError) as error:
+        raise UserError(f"{refusal}: it calls its layers in an unknown way ({error})") from None
+    limit = TOLERANCE * (expected.amax(-1) - expected.amin(-1)).max().item()
+    print(f"Largest change of a logit: {difference:.1e} (limit {limit:.1e})", flush=True)
+    if not difference <= limit:
+        raise UserError(f"{refusal}: its layers do more than x + f(x), for a logit moved by {difference:.1e}")
+
+
+def fine_tune(
+    model: Any, new: list[nn.Parameter], data: Sequences, flags: argparse.Namespace, label: str
+) -> tuple[Tensor, Tensor]:
+    """Train every weight, and return each held-out sequence's loss before and after."""
+    before = held_out_losses(model, data)
+    optimizers = build_optimizers(model, new, flags)
+    # Warm up for a tenth of the steps, then fall in a straight line.
+    warmup = math.ceil(flags.steps / 10)
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda done: min((done + 1) / warmup, (flags.steps - done) / (flags.steps - warmup + 1))
+        )
+        for optimizer in optimizers
+    ]
+    # Both runs get the same dropout.
+    torch.manual_seed(flags.seed)
+    model.train()
+    with tqdm(data.batches(), label, total=flags.steps, unit="step", leave=False, disable=None) as bar:
+        for step, batch in enumerate(bar, 1):
+            loss = losses(model, batch).mean()
+            loss.backward()
+            norm = nnkit.clip_grad_norm_(model.parameters(), 1.0).item()
+            if not math.isfinite(loss.item() + norm):
+                raise diverged(f"at step {step} the loss is {loss.item()} and the gradient's norm {norm}", new)
+            for optimizer, schedule in zip(optimizers, schedules, strict=True):
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
+            bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+    after = held_out_losses(model, data)
+    if not after.isfinite().all():
+        raise diverged(f"after the last step the held-out loss is {after.mean().item()}", new)
+    return before, after
+
+
+def diverged(symptom: str, new: list[nn.Parameter]) -> UserError:
+    return UserError(f"{symptom}; try a lower {'--lr or --new-lr' if new else '--lr'}")
+
+
+def build_optimizers(model: Any, new: list[nn.Parameter], flags: argparse.Namespace) -> list[torch.optim.Optimizer]:
+    """AdamW for all but Engram's table. The new parameters have everything to learn, so their rate is higher."""
+    # tables=[] leaves the pretrained embedding and head with AdamW, as in the plain run.
+    tables, rest = nnkit.split_parameters(model, tables=[])
+    added = set(new)
+    groups: list[dict[str, Any]] = [
+        {"params": [param for param in rest if param not in added], "lr": flags.lr},
+        {"params": [param for param in rest if param in added], "lr": flags.new_lr},
+    ]
+    # Weight decay would pull mHC away from the identity.
+    adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=flags.device.type in ("cpu", "cuda"))
+    return [adam, nnkit.SinkhornOptimizer(tables, ENGRAM_LR_SCALE * flags.new_lr)] if tables else [adam]
+
+
+def losses(model: Any, batch: Tensor) -> Tensor:
+    """Each sequence's mean loss, in nats per token."""
+    batch = batch.to(model.device)
+    logits = model(batch[:, :-1], use_cache=False).logits
+    return F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten(), reduction="none").view(len(batch), -1).mean(1)
+
+
+@torch.no_grad()
+def held_out_losses(model: Any, data: Sequences) -> Tensor:
+    model.eval()
+    return torch.cat([losses(model, batch) for batch in data.held_out.split(data.batch_size)]).cpu()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        run(command_line.parse(argv))
+        return 0
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except (UserError, OSError) as error:
+        message = " ".join(str(error).split())
+    except (MemoryError, RuntimeError) as error:
+        # Only some devices raise OutOfMemoryError. A CPU raises a plain RuntimeError.
+        causes = ("allocate memory", "not enough memory", "out of memory", "size calculation overflowed")
+        if not isinstance(error, (MemoryError, torch.OutOfMemoryError)) and not any(c in str(error) for c in causes):
+            raise
+        message = "out of memory; lower --batch-size, --seq-len, --streams or --engram-table-size, or change --model"
+    print(f"error: {message}", file=sys.stderr)
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

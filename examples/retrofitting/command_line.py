@@ -1,0 +1,71 @@
+"""The command line, and the checks that need a model's configuration but not its weights."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tiny import UserError
+from tiny.command_line import _device, _encoding, _integer, _learning_rate, _Parser, _path
+
+import nnkit
+from retrofitting.surgery import decoder_layers
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    description = "Add mHC and Engram to a pretrained language model, and fine-tune it with and without them."
+    parser = _Parser(description=description, allow_abbrev=False)
+
+    def add(flag: str, default: Any, kind: Any, meaning: str, metavar: str = "N") -> None:
+        parser.add_argument(flag, default=default, type=kind, metavar=metavar, help=f"{meaning}; default: %(default)s")
+
+    add("--model", "HuggingFaceTB/SmolLM2-135M", str, "on the Hugging Face hub, or a folder", "NAME_OR_DIR")
+    texts: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "type": _path, "metavar": "FILE_OR_DIR"}
+    parser.add_argument("--data", **texts, help="default: Python's own library")
+    parser.add_argument(
+        "--encoding", type=_encoding, metavar="NAME", help="of files that are not UTF-8 and have no byte order mark"
+    )
+    add("--steps", 20, _integer(1), "of each fine-tuning")
+    add("--batch-size", 2, _integer(1), "sequences per step")
+    add("--seq-len", 96, _integer(1), "tokens per sequence")
+    add("--eval-sequences", 24, _integer(1), "the most held-out sequences to measure the loss on")
+    add("--lr", 1e-4, _learning_rate, "peak learning rate of the pretrained weights", "RATE")
+    add("--new-lr", 3e-3, _learning_rate, "peak learning rate of mHC and Engram", "RATE")
+    add("--seed", 0, _integer(0), "of the batches, dropout and Engram's first weights")
+    add("--streams", 4, _integer(1), "mHC's residual streams")
+    add("--engram-layer", 1, _integer(0), "the decoder layer that Engram goes ahead of, counted from 0")
+    add("--engram-table-size", 8192, _integer(1), "the fewest rows of each of the table's columns")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    add("--device", accelerator or torch.device("cpu"), _device, "such as cpu or cuda:1", "DEVICE")
+
+    flags = parser.parse_args(argv)
+    try:
+        nnkit.backend_for(flags.device)
+    except ValueError as error:
+        raise UserError(f"NNKIT_BACKEND: {error}") from None
+    return flags
+
+
+def check_against(config: Any, flags: argparse.Namespace) -> None:
+    """Refuse what cannot work, before any weights are downloaded."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f"--model: expected a causal language model, got one of type {config.model_type}")
+    if getattr(config, "quantization_config", None):
+        raise UserError("--model: expected float weights to fine-tune, got quantised ones")
+    try:
+        with torch.device("meta"):
+            depth = len(decoder_layers(AutoModelForCausalLM.from_config(config, trust_remote_code=False)))
+    except (ValueError, ImportError) as error:
+        raise UserError(f"--model: {config.model_type} is not supported: {error}") from None
+
+    positions = getattr(config, "max_position_embeddings", None) or flags.seq_len
+    if flags.seq_len > positions:
+        raise UserError(f"--seq-len: expected at most the model's {positions} positions, got {flags.seq_len}")
+    if flags.engram_layer >= depth:
+        raise UserError(f"--engram-layer: expected 0 to {depth - 1}, the model's last, got {flags.engram_layer}")
+    try:
+        nnkit.NgramHash(config.vocab_size, flags.engram_table_size, device="meta")
+    except ValueError as error:
+        raise UserError(str(error).replace("table_size", "--engram-table-size")) from None
