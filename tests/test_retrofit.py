@@ -219,6 +219,7 @@ def test_what_needs_no_weights_is_refused_before_they_load(refused, text, monkey
         ({"model_type": "t5"}, "expected a causal language model"),
         ({"model_type": "gpt_neox"}, r"gpt_neox is not supported: expected layers like.*GPTNeoXLayer\("),
         ({"quantization_config": {"quant_method": "gptq"}}, "got quantised ones"),
+        ({"hidden_act": "unheard of"}, "cannot build a llama"),
         ({"vocab_size": 5}, "past its 5 embeddings"),
     ):
         shutil.copytree("model", "other", dirs_exist_ok=True)
@@ -241,6 +242,13 @@ def test_a_models_own_code_never_runs(refused, monkeypatch):
 def test_a_model_out_of_reach(refused, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     refused("--model nobody/nothing", "cannot load nobody/nothing: We couldn't connect")
+
+    def drop(*_, **__):
+        # The hub's client is httpx or httpx2, depending on its version.
+        raise type("ReadError", (Exception,), {"__module__": "httpx"})("reset by peer")
+
+    monkeypatch.setattr("transformers.configuration_utils.cached_file", drop)
+    refused("--model nobody/nothing", "the hub cannot be reached .ReadError: reset by peer")
 
 
 @pytest.mark.parametrize(

@@ -56,8 +56,13 @@ def check_against(config: Any, flags: argparse.Namespace) -> None:
         raise UserError("--model: expected float weights to fine-tune, got quantised ones")
     try:
         with torch.device("meta"):
-            depth = len(decoder_layers(AutoModelForCausalLM.from_config(config, trust_remote_code=False)))
-    except (ValueError, ImportError) as error:
+            outline = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    # An incomplete configuration fails wherever the model first needs the missing value.
+    except Exception as error:
+        raise UserError(f"--model: cannot build a {config.model_type} from its configuration: {error}") from None
+    try:
+        depth, vocab_size = len(decoder_layers(outline)), config.vocab_size
+    except (ValueError, AttributeError) as error:
         raise UserError(f"--model: {config.model_type} is not supported: {error}") from None
 
     positions = getattr(config, "max_position_embeddings", None) or flags.seq_len
@@ -66,6 +71,6 @@ def check_against(config: Any, flags: argparse.Namespace) -> None:
     if flags.engram_layer >= depth:
         raise UserError(f"--engram-layer: expected 0 to {depth - 1}, the model's last, got {flags.engram_layer}")
     try:
-        nnkit.NgramHash(config.vocab_size, flags.engram_table_size, device="meta")
+        nnkit.NgramHash(vocab_size, flags.engram_table_size, device="meta")
     except ValueError as error:
         raise UserError(str(error).replace("table_size", "--engram-table-size")) from None

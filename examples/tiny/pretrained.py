@@ -48,6 +48,9 @@ def _load(loader: str, name: str, **options: Any) -> Any:
         reason = " ".join(str(error).split()) or type(error).__name__
         if "trust_remote_code" in reason:
             reason = "it needs code of its own, which this example never runs"
+        elif (cause := error.__context__) is not None and type(cause).__module__.startswith("httpx"):
+            # transformers words a dropped connection as a misspelt name.
+            reason = f"the hub cannot be reached ({type(cause).__name__}: {cause})"
         raise UserError(f"--model: cannot load {name}: {reason}") from None
     finally:
         hub_log.setLevel(level)
