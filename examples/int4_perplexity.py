@@ -9,13 +9,12 @@ import argparse
 import copy
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from tiny import UserError
 from tiny.command_line import _device, _encoding, _integer, _Parser, _path
+from tiny.pretrained import load_model, load_tokenizer
 from tiny.text import load_text
 from torch import Tensor, nn
 
@@ -37,26 +36,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--skip", nargs="+", default=[], metavar="MODULE", help="names of modules to leave in float32")
     add("--device", type=_device, default="cpu", help="default: %(default)s")
     return parser.parse_args(argv)
-
-
-def load(name: str) -> tuple[Any, Any]:
-    try:
-        from safetensors import SafetensorError
-        from transformers import AutoModelForCausalLM, AutoTokenizer
-    except ImportError:
-        raise UserError("this example needs transformers: pip install transformers") from None
-    # A hub name has at most one slash, and starts with neither that nor a dot.
-    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise UserError(f"--model: no such folder: {name}")
-    try:
-        model, report = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
-        tokenizer = AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        raise UserError(f"--model: cannot load {name}: {' '.join(str(error).split())}") from None
-    # transformers would make them up at random.
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"--model: {name} lacks {len(missing)} float weights, such as {missing[0]}")
-    return model, tokenizer
 
 
 @torch.no_grad()
@@ -83,7 +62,7 @@ def group_sizes(wanted: list[int] | None, layers: list[nn.Linear]) -> list[int]:
 
 def run(flags: argparse.Namespace) -> None:
     text = load_text(flags.data, flags.encoding).decode()[: CHARACTERS_PER_TOKEN * flags.tokens]
-    model, tokenizer = load(flags.model)
+    model, tokenizer = load_model(flags.model), load_tokenizer(flags.model)
     ids = torch.tensor(tokenizer(text, verbose=False).input_ids[: flags.tokens], device=flags.device)
     if len(ids) < 2:
         raise UserError(f"--data: expected a text of at least 2 tokens, got {len(ids)}")
