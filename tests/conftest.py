@@ -13,11 +13,8 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import nnkit
-<<<<<<< ours
-from tests import tilelang_runs
-=======
 from nnkit._diagnose import trial
->>>>>>> theirs
+from tests import tilelang_runs
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
