@@ -1,0 +1,76 @@
+"""Finds the modules that nnkit can run, and changes their classes."""
+
+import importlib
+import sys
+from types import MethodType
+from typing import TypeVar
+
+from torch import nn
+
+from nnkit.integrations.transformers._part import Part, hand_over
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_FAMILIES = {
+    f"transformers.models.{family}.modeling_{family}": f"nnkit.integrations.transformers._{family}"
+    for family in ("deepseek_v4", "glm5_next")
+}
+
+
+def patch(model: Model) -> Model:
+    """Make a DeepSeek-V4 or GLM-5-next model use nnkit's mHC, router, experts and indexer top-k. Returns `model`.
+
+    It changes this instance alone, in place, and keeps its parameters, hooks, state dict and config. `model` may
+    also be a module that holds such a model. A part that nnkit cannot run, such as FP8 experts, is left to
+    transformers with a warning, or under a named kernel backend raises before anything changes.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
+    parts = _parts()
+    originals = tuple(parts)
+    found = [module for module in model.modules() if isinstance(module, originals)]
+    if not found:
+        raise TypeError(
+            f"model: expected transformers' DeepSeek-V4 or GLM-5-next, or a module that holds one, got "
+            f'{type(model).__name__}. Other MoE models can call set_experts_implementation("nnkit")'
+        )
+
+    for block in model.modules():
+        experts = getattr(block, "experts", None) if type(block).__module__ in _FAMILIES else None
+        if experts is not None and not any(isinstance(module, originals) for module in experts.modules()):
+            hand_over(experts, "they replace the model's own experts, as quantised ones do")
+    chosen = []
+    for module in found:
+        if isinstance(module, Part):
+            continue
+        reason = _obstacle(module, parts.get(type(module)))
+        if reason is None:
+            chosen.append(module)
+        else:
+            hand_over(module, reason)
+
+    for module in chosen:
+        module.__class__ = parts[type(module)]
+        if name := _bound_forward(module):
+            setattr(module, name, MethodType(type(module).forward, module))
+    return model
+
+
+def _parts() -> dict[type, type]:
+    """The patched class for each original. A family that was never imported has no model to patch."""
+    families = [importlib.import_module(ours) for theirs, ours in _FAMILIES.items() if theirs in sys.modules]
+    return {part.__bases__[-1]: part for family in families for part in family.PARTS}
+
+
+def _bound_forward(module: nn.Module) -> str | None:
+    """The attribute in which the instance keeps a forward of its own. accelerate's hooks call `_old_forward`."""
+    return next((name for name in ("_old_forward", "forward") if name in vars(module)), None)
+
+
+def _obstacle(module: nn.Module, part: type[Part] | None) -> str | None:
+    if part is None:
+        return "it is a subclass, such as sharding makes; patch the model first"
+    name = _bound_forward(module)
+    if name and getattr(module, name) != MethodType(type(module).forward, module):
+        return "something else has replaced its forward"
+    return part._obstacle(module)
