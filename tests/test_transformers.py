@@ -185,6 +185,13 @@ def test_the_indexer_picks_the_same_entries(pair, device, fault):
     assert fault is not None or torch.equal(ours, theirs)
 
 
+def test_a_layer_compiles_whole(device):
+    ours, theirs, ids = patch(tiny("glm5_next", device)), tiny("glm5_next", device), tokens(device)
+    ours.get_decoder().layers[1].compile(backend="eager", fullgraph=True)
+    with torch.no_grad():
+        assert_close(*(model(input_ids=ids, use_cache=False).logits for model in (ours, theirs)))
+
+
 def test_images_reach_a_patched_glm(device, calls):
     ids = tokens(device, batch=1)
     ours, theirs = patch(tiny("glm5_next", device)), tiny("glm5_next", device)

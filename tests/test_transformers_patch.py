@@ -105,17 +105,17 @@ def test_a_saved_model_loads_without_nnkit(tmp_path):
         model.save_pretrained(tmp_path / family)
         expected[family] = logits(model, ids)
     code = f"""
-import os, sys, torch, transformers
-os.chdir({str(tmp_path)!r})
-ids, results = torch.load("ids.pt", weights_only=True), {{}}
+import pathlib, sys, torch, transformers
+root = pathlib.Path({str(tmp_path)!r})
+ids, results = torch.load(root / "ids.pt", weights_only=True), {{}}
 for family in {list(FAMILIES)}:
-    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(family).architectures[0])
-    results[family] = kind.from_pretrained(family)(input_ids=ids).logits
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(root / family).architectures[0])
+    results[family] = kind.from_pretrained(root / family)(input_ids=ids).logits
 assert "nnkit" not in sys.modules
-torch.save(results, "logits.pt")
+torch.save(results, root / "logits.pt")
 
 import nnkit
-nnkit.integrations.transformers.patch(kind.from_pretrained(family, experts_implementation="nnkit"))(input_ids=ids)
+nnkit.integrations.transformers.patch(kind.from_pretrained(root / family, experts_implementation="nnkit"))(input_ids=ids)
 """
     result = run_python(code, HF_HUB_OFFLINE="1")
     assert result.returncode == 0, result.stderr

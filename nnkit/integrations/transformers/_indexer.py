@@ -4,6 +4,7 @@ transformers selects in the middle of a long forward, which differs between mode
 runs as it is, and only its call of `Tensor.topk` is diverted.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -43,5 +44,6 @@ class _DivertTopk(TorchFunctionMode):
 
 class Indexer(Part):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        with _DivertTopk():
+        # Under a mode, torch.compile cannot trace all that indexers call, such as `Tensor.unflatten`.
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else _DivertTopk():
             return super().forward(*args, **kwargs)  # type: ignore[misc]
