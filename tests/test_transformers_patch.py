@@ -115,7 +115,8 @@ assert "nnkit" not in sys.modules
 torch.save(results, root / "logits.pt")
 
 import nnkit
-nnkit.integrations.transformers.patch(kind.from_pretrained(root / family, experts_implementation="nnkit"))(input_ids=ids)
+patch = nnkit.integrations.transformers.patch
+patch(kind.from_pretrained(root / family, experts_implementation="nnkit"))(input_ids=ids)
 """
     result = run_python(code, HF_HUB_OFFLINE="1")
     assert result.returncode == 0, result.stderr
