@@ -1,6 +1,10 @@
 """Fused, trainable PyTorch layers of DeepSeek-V4-class models."""
 
+<<<<<<< ours
 from nnkit import _failed_import, functional, ops  # noqa: F401
+=======
+from nnkit import functional, integrations, ops
+>>>>>>> theirs
 from nnkit.backend import backend_for, get_backend, set_backend, use_backend
 from nnkit.functional.hash import engram_offsets
 from nnkit.modules.activation import SwiGLU
@@ -48,6 +52,7 @@ __all__ = [
     "engram_offsets",
     "functional",
     "get_backend",
+    "integrations",
     "load_engram",
     "ops",
     "set_backend",

@@ -150,10 +150,10 @@ def _runs(calls: Sequence[_Call]) -> list[tuple[tuple[int, float, float] | None,
     return runs
 
 
-def _is_plain(block: MHCBlock) -> bool:
-    """Whether calling the block would run MHCBlock.forward and nothing else."""
+def _is_plain(block: nn.Module, kind: Any = MHCBlock) -> bool:
+    """Whether calling the block would run the forward of `kind` and nothing else."""
     # transformers' checkpointing layers override __call__.
-    overridden = type(block).forward is not MHCBlock.forward or type(block).__call__ is not MHCBlock.__call__
+    overridden = type(block).forward is not kind.forward or type(block).__call__ is not nn.Module.__call__
     replaced = overridden or "forward" in block.__dict__
     hooked = any(getattr(block, hooks) or getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
     return not (replaced or hooked or block._compiled_call_impl is not None)
