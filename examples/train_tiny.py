@@ -1,6 +1,7 @@
 """Train a small language model with nnkit's mHC, Engram, MoE and Sinkhorn optimizer.
 
     python examples/train_tiny.py --help
+    torchrun --nproc-per-node 2 examples/train_tiny.py
 
 The model is in tiny/model.py, and the manual in docs/training.md.
 """
@@ -8,29 +9,34 @@ The model is in tiny/model.py, and the manual in docs/training.md.
 import argparse
 import contextlib
 import math
+import os
 import shlex
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from tiny import UserError, command_line, report
+from tiny.decoding import Decoder, can_capture
 from tiny.model import Transformer
+from tiny.ranks import Ranks, launched
+from tiny.readback import start_reading
 from tiny.run_folder import Row, RunFolder
 from tiny.settings import Settings
 from tiny.text import Corpus, load_text
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 import nnkit
 
 ENGRAM_LR_SCALE = 5
 PROMPT_BYTES = 64
-EXIT_INTERRUPTED = 130
+EXIT_ERROR, EXIT_INTERRUPTED = 2, 130
 
 
 def build_optimizers(model: Transformer, settings: Settings, device: torch.device) -> list[torch.optim.Optimizer]:
@@ -54,78 +60,100 @@ def build_optimizers(model: Transformer, settings: Settings, device: torch.devic
     return optimizers
 
 
-def _read(tensors: dict[str, Tensor]) -> Row:
-    """The tensors as numbers and lists, for one wait for the device."""
-    flat = torch.cat([tensor.float().flatten() for tensor in tensors.values()]).cpu()
-    parts = flat.split([tensor.numel() for tensor in tensors.values()])
-    return {
-        name: part.view(tensor.shape).to(tensor.dtype).tolist()
-        for (name, tensor), part in zip(tensors.items(), parts, strict=True)
-    }
-
-
 class Trainer:
-    """The model, its optimizers and one row of metrics for each step so far."""
+    """The model, its optimizers and one row of metrics for each step so far. Every rank holds the same."""
 
-    def __init__(self, settings: Settings, corpus: Corpus, device: torch.device, recompute: bool = False) -> None:
-        self.settings, self.corpus = settings, corpus
+    def __init__(
+        self,
+        settings: Settings,
+        corpus: Corpus,
+        device: torch.device,
+        recompute: bool = False,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self.settings, self.corpus, self.device, self.ranks = settings, corpus, device, ranks or Ranks()
         torch.manual_seed(settings.seed)
         with device:
             self.model = Transformer(settings, recompute)
+        self.replica = self.model if settings.host_tables else self.ranks.replicate(self.model)
+        # Listed once, because a step is bound by the host, and walking the model takes its time.
+        self.parameters = list(self.model.parameters())
+        self.routers = [module for module in self.model.modules() if isinstance(module, nnkit.Router)]
         self.optimizers = build_optimizers(self.model, settings, device)
         self.history: list[Row] = []
+
+    def compile(self) -> None:
+        self.model.compile(fullgraph=True, dynamic=False)
 
     def step(self) -> Row:
         step = len(self.history) + 1
         lr = self.settings.learning_rate(step)
-        loss = self.loss(self.corpus.training_batch(self.settings.batch_size, self.settings.seed, step))
-        loss.backward()
-        norm = nnkit.clip_grad_norm_(self.model.parameters(), 1.0)
-        balance = self.balance() if self.settings.moe else {}
-        # The step's one wait for the device comes before the update, which must not see a NaN.
-        measured = _read({"loss": loss.detach(), "norm": norm, **balance})
+        batch, share = self.ranks.share(self.corpus.training_batch(self.settings.batch_size, self.settings.seed, step))
+        loss = self.loss(batch) * share
+        # DistributedDataParallel averages the ranks' gradients, and the batch's is their sum.
+        (loss * self.ranks.size).backward()
+        norm = nnkit.clip_grad_norm_(self.parameters, 1.0)
+        balance = self.balance(is_idle=share == 0) if self.settings.moe else {}
+        measured = self.update(lr, {"loss": self.ranks.sum(loss.detach()), "norm": norm, **balance})
         value, size = measured.pop("loss"), measured.pop("norm")
         if not math.isfinite(value + size):
             raise UserError(f"at step {step} the loss is {value} and the gradient's norm {size}; try a lower --lr")
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr * group["lr_scale"]
-            optimizer.step()
-            optimizer.zero_grad()
         row = {"step": step, "loss": value, "lr": lr, **measured}
         self.history.append(row)
         return row
 
-    def balance(self) -> dict[str, Tensor]:
+    def update(self, lr: float, measurements: dict[str, Tensor]) -> Row:
+        """Step the optimizers if the loss and the norm are finite, and read the measurements in the step's one wait."""
+        read = start_reading(measurements)
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group["lr_scale"]
+        # A fused AdamW can skip its own update, as it does for GradScaler. So it keeps the device busy during the wait.
+        guarded = [optimizer for optimizer in self.optimizers if optimizer.defaults.get("fused")]
+        for optimizer in guarded:
+            vars(optimizer)["found_inf"] = (~(measurements["loss"] + measurements["norm"]).isfinite()).float()
+            optimizer.step()
+        measured = read()
+        for optimizer in self.optimizers:
+            if optimizer not in guarded and math.isfinite(measured["loss"] + measured["norm"]):
+                optimizer.step()
+            optimizer.zero_grad()
+        return measured
+
+    def balance(self, is_idle: bool) -> dict[str, Tensor]:
         """Move the routers' biases towards the experts that were idle in this step, and measure its load."""
-        loads = nnkit.balance_experts(self.model, self.settings.balance_rate).values()
-        layers = nnkit.ExpertLoad(torch.stack([load.counts for load in loads]))
-        return {"max_violation": layers.max_violation.max(), "expert_load": layers.counts}
+        pending = [router.expert_counts for router in self.routers]
+        counts = torch.stack(pending)
+        load = nnkit.ExpertLoad(self.ranks.sum(counts.zero_() if is_idle else counts))
+        if self.ranks.size > 1:
+            for own, total in zip(pending, load.counts, strict=True):
+                own.copy_(total)
+        nnkit.balance_experts(nn.ModuleList(self.routers), self.settings.balance_rate)
+        return {"max_violation": load.max_violation.max(), "expert_load": load.counts}
 
     def loss(self, batch: Tensor) -> Tensor:
-        return F.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        model = self.replica if self.model.training else self.model
+        return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
 
     def evaluate(self) -> Row:
         """The held-out loss and, with mHC, how much the residual path amplifies; near 1 is healthy."""
         with self._evaluating():
-            batches = list(self.corpus.held_out_batches(self.settings.batch_size, self.settings.eval_batches))
+            whole = self.corpus.held_out_batches(self.settings.batch_size, self.settings.eval_batches)
+            batches, shares = zip(*map(self.ranks.share, whole), strict=True)
             row = {"held_out_loss": torch.stack([self.loss(batch) for batch in batches]).mean().item()}
             if self.settings.mhc:
                 row["forward_gain"], row["backward_gain"] = nnkit.amax_gain(self.model, batches[0][:, :-1])
-        return row
+        means = self.ranks.sum(torch.tensor(list(row.values()), dtype=torch.float64) * shares[0])
+        return dict(zip(row, means.tolist(), strict=True))
 
     def sample(self, length: int) -> tuple[bytes, bytes]:
         """A piece of the held-out text, and the model's continuation of it."""
-        context = min(PROMPT_BYTES, self.settings.seq_len)
-        tokens = self.corpus.held_out[:context].long().unsqueeze(0)
-        sampler = nnkit.TopKSampler(top_k=10, temperature=0.8)
-        generator = torch.Generator(tokens.device).manual_seed(self.settings.seed)
+        prompt = self.corpus.held_out[: min(PROMPT_BYTES, self.settings.seq_len)].long()
+        sampler, graph = nnkit.TopKSampler(top_k=10, temperature=0.8), can_capture(self.settings, self.device)
         with self._evaluating():
-            for _ in range(length):
-                logits = self.model(tokens[:, -context:])[:, -1]
-                tokens = torch.cat([tokens, sampler(logits, generator=generator).unsqueeze(1)], dim=1)
-        text = bytes(tokens[0].tolist())
-        return text[:context], text[context:]
+            decoder = Decoder(self.model, sampler, seed=self.settings.seed, graph=graph)
+            continuation = decoder.generate(prompt.unsqueeze(0), length)[0]
+        return bytes(prompt.tolist()), bytes(continuation.tolist())
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -149,13 +177,15 @@ class Trainer:
             raise UserError("--resume: the text is not the one that the run started with; give the same --data")
         self.model.load_state_dict(state["model"])
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
+            # The run may have started on a kind of device that has a fused AdamW, or lacks one.
+            own = {"fused": optimizer.defaults["fused"]} if "fused" in optimizer.defaults else {}
+            optimizer.load_state_dict(saved | {"param_groups": [group | own for group in saved["param_groups"]]})
         self.history = state["history"]
 
 
 def train(trainer: Trainer, folder: RunFolder, flags: argparse.Namespace) -> list[float]:
     """Train until `flags.steps` or Ctrl-C, and save. Returns the seconds that each step took."""
-    durations = []
+    durations, ranks = [], trainer.ranks
     bar = tqdm(initial=len(trainer.history), total=flags.steps, unit="step", mininterval=0.5)
     with _deferred_signals() as stop, bar:
         finished = len(trainer.history) == flags.steps
@@ -165,15 +195,19 @@ def train(trainer: Trainer, folder: RunFolder, flags: argparse.Namespace) -> lis
             durations.append(time.perf_counter() - start)
             if row["step"] == 1 or row["step"] % trainer.settings.eval_every == 0:
                 row.update(trainer.evaluate())
-            folder.append_metrics(row)
+            if ranks.is_first:
+                folder.append_metrics(row)
             bar.set_postfix(loss=f"{row['loss']:.3f}", refresh=False)
             bar.update()
 
-            finished = row["step"] == flags.steps or stop.is_set()
+            finished = row["step"] == flags.steps or ranks.any(stop.is_set())
             if finished or row["step"] % flags.checkpoint_every == 0:
-                if flags.checkpoint:
-                    folder.save_checkpoint(command_line.record(flags, trainer.settings) | trainer.state_dict())
-                folder.write_plot(trainer.history)
+                if ranks.is_first:
+                    if flags.checkpoint:
+                        folder.save_checkpoint(command_line.record(flags, trainer.settings) | trainer.state_dict())
+                    folder.write_plot(trainer.history)
+                # A rank that went ahead and failed would cut the save short.
+                ranks.wait()
     return durations
 
 
@@ -189,7 +223,7 @@ def _deferred_signals() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def start(flags: argparse.Namespace) -> tuple[Trainer, RunFolder]:
+def start(flags: argparse.Namespace, ranks: Ranks) -> tuple[Trainer, RunFolder]:
     """Build or restore the run. Nothing is written until every check has passed."""
     saved = None
     if flags.resume:
@@ -198,14 +232,16 @@ def start(flags: argparse.Namespace) -> tuple[Trainer, RunFolder]:
     settings = command_line.complete(flags, saved)
     if saved is not None and flags.steps < len(saved["history"]):
         raise UserError(f"--steps {flags.steps}: the run is already at step {len(saved['history'])}")
-    try:
-        backend = nnkit.backend_for(flags.device)
-    except ValueError as error:
-        raise UserError(f"--backend: {error}") from None
+    if settings.host_tables and ranks.size > 1:
+        raise UserError("--host-tables: DistributedDataParallel cannot average their sparse gradients; use one rank")
+    flags.device = ranks.connect(flags.device)
+    backend = nnkit.backend_for(flags.device)
 
     corpus = Corpus(load_text(flags.data, flags.encoding), settings.seq_len, flags.device)
+    if not ranks.agree((corpus.digest, settings, flags.steps, saved and len(saved["history"]))):
+        raise UserError("expected every rank to find the same text, flags and checkpoint, but they differ")
     try:
-        trainer = Trainer(settings, corpus, flags.device, flags.recompute)
+        trainer = Trainer(settings, corpus, flags.device, flags.recompute, ranks)
     except (ValueError, MemoryError, RuntimeError) as error:
         # torch reports a CPU's lack of memory as a plain RuntimeError.
         if not settings.engram or not any(cause in str(error) for cause in ("table_size", "allocate")):
@@ -214,35 +250,49 @@ def start(flags: argparse.Namespace) -> tuple[Trainer, RunFolder]:
         raise UserError(
             f"cannot build the model with --engram-table-size {settings.engram_table_size}: {reason}"
         ) from None
+    if flags.backend == "tilelang":
+        # It has kernels for only some ops. One token finds any that it lacks.
+        with torch.no_grad():
+            trainer.model(corpus.held_out[None, :1].long())
     if flags.compile:
-        trainer.model.compile(fullgraph=True, dynamic=False)
-    if saved is None:
-        folder = RunFolder.create(flags.out)
-    else:
+        trainer.compile()
+    if saved is not None:
         trainer.load_state_dict(saved)
+
+    ranks.wait()
+    if saved is None:
+        folder = RunFolder.create(flags.out) if ranks.is_first else RunFolder(Path(os.devnull))
+    elif ranks.is_first:
         # A killed run has written rows beyond its checkpoint.
         folder.write_metrics(trainer.history)
 
     print(report.describe_model(trainer.model, settings, flags.device))
     print(f"Backend: {backend}")
+    if ranks.size > 1:
+        print(f"Ranks: {ranks.size}, which share each batch")
     print(f"Text: {corpus.size:,} bytes; {settings.batch_size} x {settings.seq_len} a step")
     print(f"Folder: {folder.path}" + (f", resuming after step {len(trainer.history)}" if saved else ""), flush=True)
     return trainer, folder
 
 
-def run(flags: argparse.Namespace) -> int:
-    trainer, folder = start(flags)
+def run(flags: argparse.Namespace, ranks: Ranks) -> int:
+    trainer, folder = start(flags, ranks)
     durations = train(trainer, folder, flags)
     first, last = trainer.history[0], trainer.history[-1]
     if last["step"] < flags.steps:
         outcome = f"Continue with --resume --out {shlex.quote(str(folder.path))}"
         print(f"Stopped after step {last['step']}. {outcome if flags.checkpoint else 'Nothing saved: --no-checkpoint'}")
+        # torchrun ends the other ranks as soon as one exits with this status.
+        sys.stdout.flush()
+        ranks.wait()
         return EXIT_INTERRUPTED
 
     # This comes after the checkpoint, so that an extended run has no row that an unbroken one lacks.
     if "held_out_loss" not in last:
         last.update(trainer.evaluate())
-        folder.write_metrics(trainer.history)
+    if not ranks.is_first:
+        return 0
+    folder.write_metrics(trainer.history)
     folder.write_plot(trainer.history)
     print(f"Held-out loss: {first['held_out_loss']:.3f} -> {last['held_out_loss']:.3f} nats per byte")
     if trainer.settings.mhc:
@@ -257,18 +307,22 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        flags = command_line.parse(argv)
-        with nnkit.use_backend(flags.backend):
-            return run(flags)
-    except KeyboardInterrupt:
-        return EXIT_INTERRUPTED
-    except torch.OutOfMemoryError:
-        message = "the device is out of memory; lower --batch-size, --seq-len or --engram-table-size"
-    except (UserError, OSError) as error:
-        message = str(error)
-    print(f"error: {message}", file=sys.stderr)
-    return 2
+    with launched() as ranks:
+        try:
+            flags = command_line.parse(argv)
+            with nnkit.use_backend(flags.backend):
+                return run(flags, ranks)
+        except KeyboardInterrupt:
+            return ranks.fail("", EXIT_INTERRUPTED)
+        except torch.OutOfMemoryError:
+            message = "the device is out of memory; lower --batch-size, --seq-len or --engram-table-size"
+        except (UserError, OSError) as error:
+            message = str(error)
+        except ValueError as error:
+            if not str(error).startswith(f"backend {flags.backend!r} cannot run"):
+                raise
+            message = f"--backend: {error}"
+        return ranks.fail(f"error: {message}\n", EXIT_ERROR)
 
 
 if __name__ == "__main__":

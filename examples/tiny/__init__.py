@@ -1,4 +1,4 @@
-"""The parts of train_tiny.py: the model, its settings, the text and the run folder."""
+"""The parts of train_tiny.py: the model, its settings, the text, the run folder, the ranks and decoding."""
 
 
 class UserError(Exception):

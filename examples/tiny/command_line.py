@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ _SWITCHES = {
     "moe": "use a dense SwiGLU instead of MoE",
     "sinkhorn": "train the tables with AdamW too",
 }
+_BACKENDS = ("auto", "eager", "triton", "tilelang")
 _SETTING_NAMES = {field.name for field in dataclasses.fields(Settings)}
 
 
@@ -49,8 +51,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--steps", type=_integer(1), metavar="N", help="the step to stop at, counted from the run's first start")
     add("--out", type=_path, metavar="DIR", help="default: the next of runs/1, runs/2, ...; with --resume, the latest")
     add("--resume", action="store_true", help="continue from the checkpoint in --out")
-    add("--device", type=_device, help="such as cpu or cuda:1; default: the accelerator, if there is one")
-    add("--backend", choices=("auto", "eager", "triton"), default=nnkit.get_backend(), help="default: %(default)s")
+    add("--device", type=_device, help="such as cpu, cuda:1 or npu; default: the accelerator, if there is one")
+    add("--backend", choices=_BACKENDS, default=nnkit.get_backend(), help="default: %(default)s")
     add("--compile", action="store_true", help="run the model through torch.compile")
     add("--recompute", action="store_true", help="save memory by rebuilding mHC's streams in backward")
     add("--checkpoint-every", type=_integer(1), metavar="N", help="steps between checkpoints")
@@ -140,6 +142,13 @@ def _encoding(name: str) -> str:
 
 
 def _device(name: str) -> torch.device:
+    # torch learns of Ascend's devices when their package is imported.
+    if name.partition(":")[0] == "npu" and not hasattr(torch, "npu"):
+        try:
+            importlib.import_module("torch_npu")
+        except (ImportError, OSError, RuntimeError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise argparse.ArgumentTypeError(f"{name} needs torch_npu, from nnkit's `npu` extra: {reason}") from None
     available = ["cpu"]
     if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
         available += [accelerator.type, *(f"{accelerator.type}:{i}" for i in range(torch.accelerator.device_count()))]

@@ -43,8 +43,8 @@ def describe_cost(durations: list[float], settings: Settings, device: torch.devi
 
 
 def _peak_memory(device: torch.device) -> str:
-    if device.type in ("cuda", "xpu"):
-        return f"{torch.accelerator.max_memory_allocated(device) / 2**30:.2f} GiB allocated on {device}"
+    if peak_bytes := getattr(torch.get_device_module(device), "max_memory_allocated", None):
+        return f"{peak_bytes(device) / 2**30:.2f} GiB allocated on {device}"
     if sys.platform == "win32":
         return "not measured"
     import resource
