@@ -82,9 +82,6 @@ class Trainer:
         self.optimizers = build_optimizers(self.model, settings, device)
         self.history: list[Row] = []
 
-    def compile(self) -> None:
-        self.model.compile(fullgraph=True, dynamic=False)
-
     def step(self) -> Row:
         step = len(self.history) + 1
         lr = self.settings.learning_rate(step)
@@ -255,7 +252,7 @@ def start(flags: argparse.Namespace, ranks: Ranks) -> tuple[Trainer, RunFolder]:
         with torch.no_grad():
             trainer.model(corpus.held_out[None, :1].long())
     if flags.compile:
-        trainer.compile()
+        trainer.model.compile(fullgraph=True, dynamic=False)
     if saved is not None:
         trainer.load_state_dict(saved)
 

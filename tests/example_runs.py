@@ -1,15 +1,19 @@
 """Fixtures and helpers for running the example."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "examples"))
@@ -27,23 +31,33 @@ def in_a_folder_with_text(tmp_path, monkeypatch):
     Path("text.txt").write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(200)))
 
 
+def shrunk(**changes):
+    """The default preset made smaller still, with any further changes."""
+    preset = PRESETS["tiny"]
+    sizes = {"width": 32, "heads": 2, "layers": 2, "expert_size": 16, "engram_table_size": 100, "eval_batches": 2}
+    schedule = {"engram_layers": (1,), "warmup_steps": 2, "decay_start": 4}
+    return dataclasses.replace(preset, settings=dataclasses.replace(preset.settings, **sizes | schedule | changes))
+
+
 @pytest.fixture
 def shrink(monkeypatch):
-    """Makes the default preset smaller still, with any further changes."""
+    return lambda **changes: monkeypatch.setitem(PRESETS, "tiny", shrunk(**changes))
 
-    def shrink(**changes):
-        preset = PRESETS["tiny"]
-        sizes = {"width": 32, "heads": 2, "layers": 2, "expert_size": 16, "engram_table_size": 100, "eval_batches": 2}
-        schedule = {"engram_layers": (1,), "warmup_steps": 2, "decay_start": 4}
-        settings = dataclasses.replace(preset.settings, **sizes | schedule | changes)
-        monkeypatch.setitem(PRESETS, "tiny", dataclasses.replace(preset, settings=settings))
 
-    return shrink
+def small_trainer(device, **changes):
+    settings = shrunk(batch_size=2, seq_len=16, **changes).settings
+    return train_tiny.Trainer(settings, train_tiny.Corpus(bytes(range(256)), settings.seq_len, device), device)
+
+
+def no_drawing(monkeypatch):
+    """Rendering the plot takes longer than a short run does."""
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
 
 
 @pytest.fixture
-def train(shrink):
+def train(shrink, monkeypatch):
     shrink()
+    no_drawing(monkeypatch)
     return train_in_process
 
 
@@ -88,8 +102,37 @@ def assert_same_run(folder, other):
     torch.testing.assert_close(*tensors, rtol=0, atol=0)
 
 
-def launch(flags):
+@contextlib.contextmanager
+def forbidden_syncs():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def launch(flags, ranks=None, script="examples/train_tiny.py"):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env |= {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, ROOT / "examples/train_tiny.py", *f"{SMALL} {flags}".split()]
+    torchrun = ""
+    if ranks:
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
+        torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}"
+    command = [sys.executable, *torchrun.split(), ROOT / script, *f"{SMALL} {flags}".split()]
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def interrupt(process, folder, number):
+    """Send a signal once the run has taken two steps. Returns its output and its errors."""
+    with process:
+        try:
+            log, deadline = Path(folder, "metrics.jsonl"), time.monotonic() + 300
+            while not (log.exists() and log.read_text().count("\n") >= 2):
+                assert process.poll() is None, process.stderr.read()
+                assert time.monotonic() < deadline
+                time.sleep(0.02)
+            process.send_signal(number)
+            return process.communicate(timeout=120)
+        finally:
+            process.kill()

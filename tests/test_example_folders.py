@@ -4,14 +4,23 @@ import functools
 import math
 import os
 import signal
-import time
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests import example_runs
-from tests.example_runs import assert_same_run, checkpoint, launch, losses, metrics, train_in_process, train_tiny
+from tests.example_runs import (
+    assert_same_run,
+    checkpoint,
+    interrupt,
+    launch,
+    losses,
+    metrics,
+    train_in_process,
+    train_tiny,
+)
 
 in_a_folder_with_text, shrink, train = example_runs.in_a_folder_with_text, example_runs.shrink, example_runs.train
 refused = example_runs.refused
@@ -60,17 +69,8 @@ def test_a_run_that_dies_while_saving_resumes_from_the_save_before(train, monkey
 
 
 def test_ctrl_c_saves_a_run_that_resumes_exactly(request):
-    with launch("--steps 100000 --out stopped") as process:
-        try:
-            log, deadline = Path("stopped/metrics.jsonl"), time.monotonic() + 300
-            while not (log.exists() and log.read_text().count("\n") >= 2):
-                assert process.poll() is None, process.stderr.read()
-                assert time.monotonic() < deadline
-                time.sleep(0.02)
-            process.send_signal(signal.SIGINT)
-            out, err = process.communicate(timeout=120)
-        finally:
-            process.kill()
+    process = launch("--steps 100000 --out stopped")
+    out, err = interrupt(process, "stopped", signal.SIGINT)
     assert process.returncode == 130, err
     assert "--resume --out stopped" in out
     assert checkpoint("stopped")["history"] == metrics("stopped")
@@ -107,6 +107,7 @@ def test_triton_on_a_cpu_needs_the_interpreter():
         ("--lr nan", "--lr: expected a number"),
         ("--preset huge", "--preset: invalid choice"),
         ("--device cuda:99", r"--device: expected a device of this machine \(cpu"),
+        ("--backend tilelang", "^error: --backend: backend 'tilelang' cannot run "),
         ("--encoding klingon", "--encoding: expected a text encoding"),
         ("--out text.txt", "text.txt is a file"),
         ("--out text.txt/run", "Not a directory"),
@@ -123,6 +124,24 @@ def test_a_mistake_gets_one_line_and_writes_nothing(refused, flags, message):
     Path("binary.dat").write_bytes(bytes(range(256)))
     Path("folder").mkdir()
     refused(flags, message)
+
+
+def test_an_npu_needs_torch_npu_and_nothing_else_imports_it(refused, monkeypatch):
+    if hasattr(torch, "npu"):
+        pytest.skip("torch knows Ascend's devices already")
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    refused("--device npu:0", "--device: npu:0 needs torch_npu")
+    refused("--device tpu", "--device: expected a device of this machine")
+
+
+def test_a_run_resumes_where_adamw_is_not_fused(train, monkeypatch):
+    train("--steps 4 --out whole")
+    train("--steps 2 --out moved")
+    build = train_tiny.build_optimizers
+    monkeypatch.setattr(train_tiny, "build_optimizers", lambda *given: build(*given[:2], torch.device("meta")))
+    train("--steps 4 --out moved --resume")
+    assert not checkpoint("moved")["optimizers"][1]["param_groups"][0]["fused"]
+    assert losses("moved") == pytest.approx(losses("whole"), abs=1e-5)
 
 
 def test_a_run_is_neither_overwritten_nor_resumed_as_another(train, refused):

@@ -1,5 +1,6 @@
 """The example: what it trains, and on which backends."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -18,8 +19,10 @@ from tests.example_runs import (
     PRESETS,
     SWITCHES,
     checkpoint,
+    forbidden_syncs,
     losses,
     metrics,
+    small_trainer,
     train_in_process,
     train_tiny,
 )
@@ -27,8 +30,9 @@ from tests.example_runs import (
 in_a_folder_with_text, shrink, train = example_runs.in_a_folder_with_text, example_runs.shrink, example_runs.train
 
 
-def test_a_run_learns_and_leaves_its_outputs(train, capsys):
-    train("--steps 30 --batch-size 8 --lr 0.02 --sample-bytes 20 --out run")
+def test_a_run_learns_and_leaves_its_outputs(shrink, capsys):
+    shrink()
+    train_in_process("--steps 30 --batch-size 8 --lr 0.02 --sample-bytes 20 --out run")
     rows = metrics("run")
     assert [row["step"] for row in rows] == list(range(1, 31))
     assert [row["step"] for row in rows if "held_out_loss" in row] == [1, *range(4, 30, 4), 30]
@@ -148,40 +152,52 @@ def test_bfloat16_holds_from_layer_to_layer(shrink, device, mhc):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 3e-2)])
-def test_the_kernels_give_the_eager_curve(shrink, device, capsys, dtype, tolerance):
+def test_the_kernels_give_the_eager_curve(train, shrink, device, capsys, dtype, tolerance):
     pytest.importorskip("triton")
     shrink(dtype=dtype, layers=1, engram_layers=(0,), eval_batches=1)
     for backend in ("eager", "triton"):
-        train_in_process(f"--steps 3 --batch-size 1 --seq-len 8 --device {device} --backend {backend} --out {backend}")
+        train(f"--steps 3 --batch-size 1 --seq-len 8 --device {device} --backend {backend} --out {backend}")
     assert "Backend: triton" in capsys.readouterr().out
     assert losses("triton") == pytest.approx(losses("eager"), abs=tolerance)
 
 
 @pytest.mark.gpu
-def test_a_step_waits_for_the_gpu_once(shrink, device):
-    if torch.cuda.get_device_capability(device)[0] not in (9, 10):
-        pytest.skip("on this GPU the experts read their loads on the host")
-    shrink(dtype="bfloat16")
-    settings = PRESETS["tiny"].settings
-    trainer = train_tiny.Trainer(settings, train_tiny.Corpus(bytes(range(256)), settings.seq_len, device), device)
+def test_a_step_waits_for_the_gpu_once_and_never_empties_its_queue(device, monkeypatch):
+    trainer, waits, synchronize = small_trainer(device, dtype="bfloat16"), [], torch.cuda.Event.synchronize
     trainer.step()
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning) as caught:
-            trainer.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(synchronize(event)))
+    with forbidden_syncs():
+        row = trainer.step()
+    assert len(waits) == 1
+    assert 4 < row["loss"] < 6 and sum(row["expert_load"][0]) == 2 * 16 * 2
 
 
-def test_compiling_happens_once_and_keeps_the_curve(shrink, monkeypatch):
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+def test_an_update_that_is_not_finite_is_never_applied(device, fault):
+    trainer = small_trainer(device)
+    trainer.step()
+
+    def state():
+        return trainer.parameters, [list(optimizer.state.values()) for optimizer in trainer.optimizers]
+
+    before, loss = copy.deepcopy(state()), trainer.loss
+    if fault == "loss":
+        trainer.loss = lambda batch: loss(batch) + math.inf
+    else:
+        trainer.model.norm.weight.register_hook(lambda grad: grad * math.nan)
+    with pytest.raises(train_tiny.UserError, match="at step 2"):
+        trainer.step()
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+
+
+def test_compiling_happens_once_and_keeps_the_curve(train, shrink, monkeypatch):
     shrink(layers=1, engram_layers=(0,))
     # Tracing is what could repeat. Inductor's code generation would only add minutes.
     counter = CompileCounterWithBackend("aot_eager")
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
     torch.compiler.reset()
-    train_in_process("--steps 6 --sample-bytes 3 --compile --out compiled")
+    train("--steps 6 --sample-bytes 3 --compile --out compiled")
     assert counter.frame_count == 1
-    train_in_process("--steps 6 --out plain")
+    train("--steps 6 --out plain")
     assert losses("compiled") == pytest.approx(losses("plain"), abs=1e-3)
     assert [sum(row["expert_load"][0]) for row in metrics("compiled")] == [2 * 16 * 2] * 6
