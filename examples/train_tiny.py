@@ -235,7 +235,8 @@ def start(flags: argparse.Namespace, ranks: Ranks) -> tuple[Trainer, RunFolder]:
     backend = nnkit.backend_for(flags.device)
 
     corpus = Corpus(load_text(flags.data, flags.encoding), settings.seq_len, flags.device)
-    if not ranks.agree((corpus.digest, settings, flags.steps, saved and len(saved["history"]))):
+    first_step = len(saved["history"]) if saved else 0
+    if not ranks.agree((corpus.digest, settings, first_step, flags.steps, flags.checkpoint_every)):
         raise UserError("expected every rank to find the same text, flags and checkpoint, but they differ")
     try:
         trainer = Trainer(settings, corpus, flags.device, flags.recompute, ranks)
@@ -258,6 +259,7 @@ def start(flags: argparse.Namespace, ranks: Ranks) -> tuple[Trainer, RunFolder]:
 
     ranks.wait()
     if saved is None:
+        # Only the first rank writes.
         folder = RunFolder.create(flags.out) if ranks.is_first else RunFolder(Path(os.devnull))
     elif ranks.is_first:
         # A killed run has written rows beyond its checkpoint.

@@ -1,6 +1,5 @@
 """The example's run folders: resuming, interruptions and mistakes."""
 
-import functools
 import math
 import os
 import signal
@@ -11,14 +10,13 @@ import pytest
 import torch
 
 from tests import example_runs
+from tests.example_ranks import at_step_3
 from tests.example_runs import (
     assert_same_run,
     checkpoint,
-    interrupt,
     launch,
     losses,
     metrics,
-    train_in_process,
     train_tiny,
 )
 
@@ -68,19 +66,14 @@ def test_a_run_that_dies_while_saving_resumes_from_the_save_before(train, monkey
     assert_same_run("killed", "whole")
 
 
-def test_ctrl_c_saves_a_run_that_resumes_exactly(request):
-    process = launch("--steps 100000 --out stopped")
-    out, err = interrupt(process, "stopped", signal.SIGINT)
-    assert process.returncode == 130, err
-    assert "--resume --out stopped" in out
+def test_ctrl_c_saves_a_run_that_resumes_exactly(train, capsys):
+    # test_example_ranks.py sends a signal from outside.
+    with at_step_3({0: lambda: signal.raise_signal(signal.SIGINT)}):
+        train("--steps 100000 --out stopped", status=130)
+    assert "Stopped after step 3. Continue with --resume --out stopped" in capsys.readouterr().out
     assert checkpoint("stopped")["history"] == metrics("stopped")
-
-    # The order of a sum depends on the number of threads.
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(1)
-    steps = len(metrics("stopped")) + 3
-    train_in_process(f"--steps {steps} --out stopped --resume")
-    train_in_process(f"--steps {steps} --out whole")
+    train("--steps 6 --out stopped --resume")
+    train("--steps 6 --out whole")
     assert_same_run("stopped", "whole")
 
 
@@ -107,7 +100,7 @@ def test_triton_on_a_cpu_needs_the_interpreter():
         ("--lr nan", "--lr: expected a number"),
         ("--preset huge", "--preset: invalid choice"),
         ("--device cuda:99", r"--device: expected a device of this machine \(cpu"),
-        ("--backend tilelang", "^error: --backend: backend 'tilelang' cannot run "),
+        ("--backend tilelang --no-mhc --no-engram --no-moe", "^error: --backend: backend 'tilelang' cannot run "),
         ("--encoding klingon", "--encoding: expected a text encoding"),
         ("--out text.txt", "text.txt is a file"),
         ("--out text.txt/run", "Not a directory"),

@@ -120,7 +120,7 @@ def feed_forward(settings: Settings) -> nn.Module:
 class PreNorm(nn.Sequential):
     """A norm and then a branch, which gets the keyword arguments."""
 
-    def forward(self, x: Tensor, **kwargs: Any) -> Tensor:
+    def forward(self, x: Tensor, **kwargs: Any) -> Tensor:  # type: ignore[override]
         norm, branch = self
         return branch(norm(x), **kwargs)
 
