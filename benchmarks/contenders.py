@@ -51,9 +51,9 @@ def _case_step(function: Callable[..., Any], workload: Workload, device: torch.d
     return Step(lambda: function(**arguments), tracked)
 
 
-def _nnkit(workload: Workload, device: torch.device) -> Step:
+def _nnkit(workload: Workload, device: torch.device, backend: str = "triton") -> Step:
     # A named backend raises where it declines, so a fallback cannot pass for a kernel.
-    nnkit.set_backend("triton")
+    nnkit.set_backend(backend)
     if workload.build:
         return workload.build(workload, device)
     return _case_step(CASES[workload.name].op, workload, device)
@@ -91,6 +91,14 @@ def _op_and_sizes(workload: Workload) -> object:
 
 CONTENDERS = {
     "nnkit": Contender(lambda workload: True, _nnkit, processes=4, grid_processes=8, kernels_of=_op_and_sizes),
+    "tilelang": Contender(
+        lambda workload: workload.details.get("tilelang", False),
+        functools.partial(_nnkit, backend="tilelang"),
+        processes=8,
+        kernels_of=_op_and_sizes,
+        package="tilelang",
+        needs_gpu=True,
+    ),
     "transformer_engine": _peer(transformer_engine, "transformer_engine", compiling=untuned.triton_autotuners),
     "tile_kernels": _peer(tile_kernels, "tile_kernels", processes=4),
     "grouped_mm": _peer(grouped_mm, "torch", compiling=None),

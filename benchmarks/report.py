@@ -30,6 +30,7 @@ def rewrite(page: Path, runs: list[tables.Run]) -> None:
         "chart": "",
         "kernel": tables.times(runs, "kernel_us"),
         "elapsed": tables.times(runs, "elapsed_us"),
+        "tilelang": tables.times(runs, "kernel_us", "tilelang"),
         "memory": tables.memory(runs),
         "model": tables.model(runs),
         "experts": tables.experts(runs),

@@ -10,6 +10,7 @@ import torch
 from benchmarks import large_tables, networks
 from benchmarks.grids import int4, topk
 from benchmarks.workload import FORWARD, GRAPH, STEP, TRAINING, Workload
+from nnkit.ops._kernel import IMPLEMENTED
 from tests.cases import CASES
 
 HEADLINES = ("mhc_block", "mhc_stack", "engram_gate", "sinkhorn_update")
@@ -29,6 +30,9 @@ def workloads(suite: str, tokens: int | None = None, width: int | None = None) -
     """A suite's workloads by key. `tokens` and `width` replace the full sizes."""
     if suite == "ops":
         listed: Iterable[Workload] = sorted([*_ops(tokens, width), *_lookups(tokens, width)], key=_rank)
+    elif suite == "tilelang":
+        ported = [each for each in _ops(tokens, width) if "tilelang" in IMPLEMENTED.get(each.name, ())]
+        listed = [replace(each, details={"tilelang": True}) for each in ported if not (each.decoding or each.build)]
     elif suite in GRIDS:
         listed = GRIDS[suite](tokens, width)
     elif suite == "engram":

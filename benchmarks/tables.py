@@ -10,6 +10,7 @@ Run = dict[str, Any]
 
 TITLES = {
     "nnkit": "nnkit",
+    "tilelang": "TileLang backend",
     "transformer_engine": "TransformerEngine",
     "tile_kernels": "TileKernels",
     "grouped_mm": "grouped_mm",
@@ -73,9 +74,9 @@ def cell(row: Row, contender: str, metric: str, unit: float = 1) -> str:
     return figure(result[metric], unit) + ratio
 
 
-def times(runs: list[Run], metric: str) -> str:
+def times(runs: list[Run], metric: str, suite: str = "ops") -> str:
     body = []
-    for row in rows(runs, "ops"):
+    for row in rows(runs, suite):
         cells = [cell(row, contender, metric) for contender in TITLES]
         ours, floor = row.result("nnkit").get(metric), row.floor_us
         reached = f"{floor / ours:.0%}" if floor and ours else ""
@@ -153,7 +154,7 @@ def summary(run: Run) -> str:
                 cells.append(f"rival -/{figure(result['rival_elapsed_us'])}")
             if "error" in result:
                 errors.setdefault(f"{contender}: {result['error']}", []).append(label)
-            elif run["suite"] != "ops" and "peak_bytes" in result:
+            elif run["suite"] not in ("ops", "tilelang") and "peak_bytes" in result:
                 cells += [f"{kind} {figure(result[f'{kind}_bytes'], 2**20)} MiB" for kind in ("peak", "held")]
             elif "weight_bytes" in result:
                 cells.append(f"weights {figure(result['weight_bytes'], 2**20)} MiB")

@@ -1,10 +1,6 @@
 """Fused, trainable PyTorch layers of DeepSeek-V4-class models."""
 
-<<<<<<< ours
-from nnkit import _failed_import, functional, ops  # noqa: F401
-=======
-from nnkit import functional, integrations, ops
->>>>>>> theirs
+from nnkit import _failed_import, functional, integrations, ops  # noqa: F401
 from nnkit.backend import backend_for, get_backend, set_backend, use_backend
 from nnkit.functional.hash import engram_offsets
 from nnkit.modules.activation import SwiGLU

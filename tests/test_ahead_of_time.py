@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,14 +11,9 @@ import pytest
 pytest.importorskip("triton")
 
 from tests.ahead_of_time import TARGETS
+from tests.kernel_names import KERNEL_NAMES
 
 ROOT = Path(__file__).parents[1]
-
-
-def launched_kernels():
-    """Kernels, unlike device functions, keep their counts from being specialised."""
-    sources = (path.read_text() for path in (ROOT / "nnkit/kernels/triton").rglob("*.py"))
-    return {name for source in sources for name in re.findall(r"@triton\.jit\([^)]*\)\ndef (\w+)", source)}
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -31,7 +25,7 @@ def test_kernels_compile(target):
     assert "FP_FUSION" not in done.stderr, "a launch leaves enable_fp_fusion unset"
 
     report = json.loads(done.stdout)
-    assert {kernel["kernel"] for entry in report for kernel in entry["kernels"]} == launched_kernels()
+    assert {kernel["kernel"] for entry in report for kernel in entry["kernels"]} == KERNEL_NAMES["triton"]
     for entry in report:
         assert entry["again"] == 0, f"a new token count compiled {entry['op']} again"
         for kernel in entry["kernels"]:

@@ -33,12 +33,14 @@ def with_score(z, device):
 
 
 @pytest.mark.parametrize(("z", "logit"), [(4.0, 2.0), (-9.0, -3.0), (0.0, 0.0), (1e-9, 1e-3), (-1e-9, -1e-3)])
+@pytest.mark.tilelang
 def test_worked_values(z, logit, backend, device):
     out = ops.engram_gate(**with_score(z, device))
     torch.testing.assert_close(out, torch.full_like(out, 1 + 1 / (1 + math.exp(-logit))), rtol=0, atol=3e-7)
 
 
 @pytest.mark.parametrize("z", [0.0, 5e-7, -5e-7, 2e-6, -1e-4, 5e-3])
+@pytest.mark.tilelang
 def test_gradients_near_the_cusp(z, backend, device):
     result = assert_matches_definition(replace(CASE, steady=None), with_score(z, device))
     assert result.grads[2].any() == (abs(z) > 1e-6)
@@ -49,6 +51,7 @@ def test_the_definition_passes_gradcheck():
     assert torch.autograd.gradcheck(functional.engram_gate, leaves(CASE, arguments))
 
 
+@pytest.mark.tilelang
 def test_zero_rows_stay_finite(backend, device):
     arguments = CASE.inputs(Maker((3,), torch.bfloat16, device), 4, 16)
     arguments["x"][0], arguments["kv"][1] = 0, 0
@@ -57,6 +60,7 @@ def test_zero_rows_stay_finite(backend, device):
 
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.tilelang(narrow=True)
 def test_a_masked_tokens_kv_is_harmless(poison, backend, device):
     case, arguments = replace(CASE, steady=None), CASE.inputs(Maker((5,), torch.bfloat16, device), 4, 16)
     arguments["mask"] = torch.tensor([True, False, True, True, False], device=device)
@@ -65,6 +69,7 @@ def test_a_masked_tokens_kv_is_harmless(poison, backend, device):
     assert_same_bits(run(case, case.op, arguments).tensors, expected.tensors)
 
 
+@pytest.mark.tilelang(narrow=True)
 def test_keys_may_have_another_dtype_than_the_streams(backend, device):
     arguments = CASE.inputs(Maker((5,), torch.float32, device), 4, 40)
     assert_matches_definition(CASE, arguments | {"kv": arguments["kv"].bfloat16()})

@@ -29,6 +29,7 @@ def test_definitions_pass_gradcheck(name):
     assert torch.autograd.gradcheck(lambda *_: tuple(tensors_in(case.definition(**arguments))), leaves(case, arguments))
 
 
+@pytest.mark.tilelang
 def test_sinkhorn_of_two_streams_has_a_closed_form(backend, device):
     # The doubly stochastic scaling of [[a, b], [c, d]] has √(ad)/(√(ad) + √(bc)) on its diagonal.
     diagonal = math.sqrt(1 * 4) / (math.sqrt(1 * 4) + math.sqrt(2 * 3))
@@ -51,6 +52,7 @@ def test_block_and_head_match_transformers(backend, device):
     torch.testing.assert_close(head(x), their_head(x))
 
 
+@pytest.mark.tilelang
 def test_comb_contracts_its_first_index(backend, device):
     x, comb = torch.randn(4, 8, device=device), torch.zeros(4, 4, device=device)
     comb[0, 1] = 1
@@ -58,6 +60,7 @@ def test_comb_contracts_its_first_index(backend, device):
     assert torch.equal(out[1], x[0]) and not out[[0, 2, 3]].any()
 
 
+@pytest.mark.tilelang
 def test_the_mixed_streams_reach_the_output(backend, device):
     block, x = nnkit.MHCBlock(nn.Identity(), 8, device=device), torch.randn(3, 4, 8, device=device)
     before = block(x)
@@ -70,6 +73,7 @@ def test_the_mixed_streams_reach_the_output(backend, device):
 
 @pytest.mark.parametrize("iters", [1, 20])
 @pytest.mark.parametrize(("streams", "eps"), [(4, 1e-6), (3, 0.0)])
+@pytest.mark.tilelang
 def test_sinkhorn_of_extreme_logits(iters, streams, eps, backend, device):
     logits = 30 * torch.randn(16, streams, streams, device=device).sign()
     assert_matches_definition(CASES["mhc_sinkhorn"], {"logits": logits, "iters": iters, "eps": eps})
@@ -105,6 +109,7 @@ def test_zero_streams_and_a_tiny_norm_eps_stay_finite(backend, device):
     assert all(tensor.grad.isfinite().all() for tensor in (x, *block.parameters()))
 
 
+@pytest.mark.tilelang
 def test_a_nan_stays_in_its_token(backend, device):
     block, x = lively_block(nn.Identity(), 16, device), torch.randn(5, 4, 16, device=device).bfloat16()
     clean = block(x)
@@ -119,6 +124,7 @@ class Attention(nn.Module):
         return x * factor + shift, "cache", x.sum()
 
 
+@pytest.mark.tilelang
 def test_extra_arguments_and_outputs_pass_through(backend, device):
     block, x = lively_block(Attention(), 8, device), torch.randn(3, 4, 8, device=device, requires_grad=True)
     out, cache, total = block(x, 2.0, shift=1.0)
@@ -132,6 +138,7 @@ def test_extra_arguments_and_outputs_pass_through(backend, device):
     )
 
 
+@pytest.mark.tilelang
 def test_the_sublayer_may_work_in_place_or_ignore_its_input(backend, device):
     case = CASES["mhc_block"]
     arguments = case.inputs(Maker((3,), torch.float32, device), **case.example)

@@ -116,6 +116,7 @@ def test_a_block_with_its_own_call_is_called():
 
 @pytest.mark.parametrize("single_pass", [False, True])
 @pytest.mark.parametrize("recompute", [2, "auto", 9])
+@pytest.mark.tilelang
 def test_recompute_changes_no_gradient_and_reruns_no_sublayer(single_pass, recompute, backend, device):
     dtype = torch.bfloat16 if backend == "triton" else torch.float32
     stack, x = nnkit.MHCStack(blocks(4, device, dtype), single_pass=single_pass), streams(device, dtype)
@@ -159,6 +160,7 @@ def live_bytes(compute):
     return sum(size for storage, size in storages.items() if not storage.expired())
 
 
+@pytest.mark.tilelang
 def test_rebuilt_streams_do_not_outlive_backward(backend, device):
     layers = [nnkit.MHCBlock(nn.Identity(), 64, sinkhorn_iters=1, device=device) for _ in range(5)]
     stack, x = nnkit.MHCStack(layers, recompute=5).requires_grad_(False), torch.randn(4, 4, 64, device=device)

@@ -37,6 +37,7 @@ def sequences(device):
     return ids, mask, documents
 
 
+@pytest.mark.tilelang
 def test_matches_deepseek_v41(backend, device):
     token_map = torch.arange(129280).clamp(max=99091)
     hasher = NgramHash(129280, 16_000_000, layers=(1, 14), max_ngram=4, token_map=token_map, device=device)
@@ -56,12 +57,14 @@ def test_matches_deepseek_v41(backend, device):
     [([5, 2], [11, 13], 45), ([3, 0], [2**62, 1], (3 * 2**62 - 2**64) % 101)],
     ids=["the first multiplier is the current token's", "a product that wraps is still reduced upwards"],
 )
+@pytest.mark.tilelang
 def test_worked_rows(backend, device, ids, multipliers, expected):
     arguments = (torch.tensor(values, device=device) for values in ([ids], [multipliers], [[[101]]], [[0]]))
     assert nnkit.ops.engram_hash(*arguments).item() == expected
 
 
 @pytest.mark.parametrize("max_ngram", [2, 4])
+@pytest.mark.tilelang
 def test_padding_documents_and_the_token_map(backend, device, max_ngram):
     token_map = torch.randint(3, 30, (50,)).tolist()
     hasher = NgramHash(50, 1000, layers=(0, 5), max_ngram=max_ngram, heads=2, token_map=token_map, device=device)
@@ -74,6 +77,7 @@ def test_padding_documents_and_the_token_map(backend, device, max_ngram):
 
 @pytest.mark.parametrize("pieces", [[1] * 6 + [18], [5, 0, 2, 1, 16]])
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.tilelang
 def test_pieces_equal_one_pass(backend, device, pieces, packed):
     hasher = NgramHash(50, 1000, max_ngram=4, heads=2, device=device)
     ids, mask, documents = sequences(device)
@@ -120,6 +124,7 @@ def test_bad_settings_are_refused(name, value):
         NgramHash(**{"vocab_size": 50, "table_size": 100, name: value})
 
 
+@pytest.mark.tilelang
 def test_bad_inputs_leave_the_cache_alone(cpu_backend):
     hasher = NgramHash(50, 100)
     cache = hasher.new_cache(1)
@@ -133,16 +138,19 @@ def test_bad_inputs_leave_the_cache_alone(cpu_backend):
 @pytest.mark.parametrize(
     ("name", "size", "offset"), [("vocab_sizes", 0, 0), ("offsets", 7, -1), ("offsets", 7, 2**31 - 6)]
 )
+@pytest.mark.tilelang
 def test_columns_that_no_table_can_hold_are_refused(cpu_backend, name, size, offset):
     with pytest.raises(ValueError, match=f"^{name}: expected"):
         nnkit.ops.engram_hash(*map(torch.tensor, ([[1, 2]], [[3, 5]], [[[size]]], [[offset]])))
 
 
+@pytest.mark.tilelang
 def test_the_last_row_of_the_largest_table(backend, device):
     arguments = ([[6, 0]], [[1, 1]], [[[7]]], [[2**31 - 7]])
     assert nnkit.ops.engram_hash(*(torch.tensor(values, device=device) for values in arguments)).item() == 2**31 - 1
 
 
+@pytest.mark.tilelang
 def test_any_int64_ids_and_multipliers(backend, device):
     def extremes(*shape):
         values = torch.randint(-(2**63), 2**63 - 1, shape, device=device)

@@ -29,6 +29,7 @@ def train(optimizer, steps):
         optimizer.step()
 
 
+@pytest.mark.tilelang
 def test_groups_and_a_scheduler_follow_the_formulas(backend, device):
     params = [table(device), table(device)]
     settings = [{"lr": 0.1, "nesterov": True, "weight_decay": 0.0}, {"lr": 0.5, "nesterov": False, "weight_decay": 0.2}]

@@ -31,6 +31,7 @@ ODD_VALUES = [math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-45, -1e-45
 
 
 @pytest.mark.parametrize("logit", [-120.0, -40.5, -39.5, -20.0, 0.0, 100.0])
+@pytest.mark.tilelang
 def test_sqrt_softplus_neither_underflows_nor_overflows(device, logit):
     logits = torch.tensor([logit], device=device, requires_grad=True)
     weight = moe_topk_gate(logits, 1, normalize=False)[0]
@@ -41,6 +42,7 @@ def test_sqrt_softplus_neither_underflows_nor_overflows(device, logit):
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)
+@pytest.mark.tilelang
 def test_any_finite_logits_give_finite_weights_and_gradients(device, scoring):
     extremes = torch.tensor([-3e38, -1e4, -200, -120, -88, -40, 0, 88, 1e4, 3e38], device=device)
     logits = torch.cartesian_prod(extremes, extremes, extremes).requires_grad_()
@@ -49,6 +51,7 @@ def test_any_finite_logits_give_finite_weights_and_gradients(device, scoring):
     assert weights.isfinite().all() and logits.grad.isfinite().all()
 
 
+@pytest.mark.tilelang
 def test_ties_go_to_the_lower_index(device):
     scores = torch.tensor([-0.0, 3.0, 0.0, -math.inf, 3.0, -0.0, -math.inf], device=device)
     assert topk_gate(scores, 7).tolist() == [1, 4, 0, 2, 5, 3, 6]
@@ -56,6 +59,7 @@ def test_ties_go_to_the_lower_index(device):
 
 @pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize("groups", [{}, {"num_groups": 4, "top_groups": 2}])
+@pytest.mark.tilelang
 def test_a_nan_row_gets_distinct_experts_and_harms_no_other(device, scoring, groups):
     logits = torch.randn(3, 8, device=device)
     expected = moe_topk_gate(logits, 2, scoring=scoring, **groups)
@@ -70,6 +74,7 @@ def drawn_from(values, *shape, device):
 
 
 @pytest.mark.parametrize(("experts", "top_k"), [(2, 2), (16, 16), (33, 9), (62, 16), (161, 16), (384, 6), (1024, 16)])
+@pytest.mark.tilelang
 def test_the_choice_is_exact_at_any_size(device, experts, top_k):
     scores = torch.randn(32, experts, device=device)
     scores[:8] = drawn_from(ODD_VALUES, 8, experts, device=device)
@@ -93,6 +98,7 @@ def test_the_choice_is_exact_at_any_size(device, experts, top_k):
         (64, 4, 4, 4, "sigmoid"),
     ],
 )
+@pytest.mark.tilelang
 def test_groups_of_any_size(device, experts, top_k, num_groups, top_groups, scoring):
     case, settings = CASES["moe_topk_gate"], {"num_groups": num_groups, "top_groups": top_groups, "scoring": scoring}
     make = Maker((9,), torch.float32, device)
@@ -107,6 +113,7 @@ def test_groups_of_any_size(device, experts, top_k, num_groups, top_groups, scor
 
 @pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.tilelang
 def test_infinite_and_nan_logits_act_as_in_the_definition(device, scoring, normalize):
     values = torch.tensor([math.nan, math.inf, -math.inf, -0.0, 0.0, 2.0], device=device)
     logits, settings = torch.cartesian_prod(values, values, values), {"scoring": scoring, "normalize": normalize}
@@ -125,6 +132,7 @@ def test_scores_keep_float32s_accuracy(device, scoring):
 
 @pytest.mark.parametrize("scoring", SCORINGS)
 @pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.tilelang
 def test_a_replay_may_repeat_experts_and_leave_slots_empty(device, scoring, normalize):
     case, make = CASES["moe_topk_gate"], Maker((20,), torch.float32, device)
     indices = make.integers(20, 4, low=-2, high=5)
@@ -152,6 +160,7 @@ def test_sizes_past_the_kernels_limits_are_declined(device, backend):
 
 
 @pytest.mark.large
+@pytest.mark.tilelang(narrow=True)
 def test_more_than_2_to_the_31_logits(device, backend):
     if backend == "eager":
         pytest.skip("the definition would sort them all")
@@ -192,6 +201,7 @@ def test_gradients(scoring, normalize):
 
 
 @pytest.mark.parametrize("scoring", SCORINGS)
+@pytest.mark.tilelang
 def test_padding_gets_no_gradient_whatever_it_holds(device, scoring):
     logits = torch.tensor([[1.0, 2, 3], [math.nan, math.inf, 0]], device=device, requires_grad=True)
     weights, indices = moe_topk_gate(logits, 2, scoring=scoring, mask=torch.tensor([True, False], device=device))

@@ -25,6 +25,7 @@ def balanced(direction, **settings):
     return -weight
 
 
+@pytest.mark.tilelang
 def test_worked_values(backend, device):
     direction = torch.tensor([[1, 2], [3, -4], [0, 1e-5], [-2, 1]], device=device)
     expected = torch.tensor([[0.6974, 1.2303], [0.9160, -1.0774], [0, 0], [-1.2939, 0.5707]], device=device)
@@ -33,6 +34,7 @@ def test_worked_values(backend, device):
 
 @pytest.mark.parametrize("steps", [1, 3, 11])
 @pytest.mark.parametrize("size", [1e-8, 1.0, 1e8])
+@pytest.mark.tilelang
 def test_equals_the_direct_form_with_zero_rows_and_columns(steps, size, backend, device):
     direction = size * torch.randn(90, 24, device=device) * torch.rand(90, 1, device=device)
     direction[::4], direction[:, 5] = 0, 0
@@ -42,6 +44,7 @@ def test_equals_the_direct_form_with_zero_rows_and_columns(steps, size, backend,
     assert not result[::4].any() and not result[1].any() and not result[:, 5].any()
 
 
+@pytest.mark.tilelang
 def test_an_all_zero_gradient_moves_nothing(backend, device):
     assert not balanced(torch.zeros(5, 3, device=device)).any()
 
@@ -58,12 +61,14 @@ torch.cuda.synchronize()
     assert done.returncode != 0 and "grad: expected finite rows" in done.stderr
 
 
+@pytest.mark.tilelang(narrow=True)
 def test_the_direction_comes_from_the_unrounded_momentum(backend, device):
     grad, buffer = torch.full((1, 1), 2**-10, device=device), torch.ones(1, 1, device=device, dtype=torch.bfloat16)
     assert ops.sinkhorn_momentum_update(grad, buffer, 0.5).item() == 0.25 + 2**-12 + 2**-11
     assert buffer.item() == 0.5
 
 
+@pytest.mark.tilelang(narrow=True)
 def test_finalize_in_place_and_into_another_dtype(backend, device):
     arguments = CASES["sinkhorn_finalize"].inputs(Maker((9,), torch.float32, device), width=40, masked=True)
     expected, narrow = ops.sinkhorn_finalize(**arguments), torch.empty(40, 9, device=device, dtype=torch.bfloat16).T
@@ -72,6 +77,7 @@ def test_finalize_in_place_and_into_another_dtype(backend, device):
     assert_same_bits([narrow, arguments["matrix"]], [expected.bfloat16(), expected])
 
 
+@pytest.mark.tilelang(narrow=True)
 def test_stochastic_rounding_is_unbiased_and_the_same_on_every_backend(backend, device):
     def updated(update, seed):
         weight, grad = torch.ones(64, 256, device=device, dtype=torch.bfloat16), torch.ones(64, 256, device=device)

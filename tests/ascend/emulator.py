@@ -3,6 +3,7 @@
 That checks indexing, arithmetic, tails, barriers and flags. It does not check that Ascend's compiler accepts the code.
 """
 
+import copy
 import ctypes
 import re
 import subprocess
@@ -33,11 +34,18 @@ def build(source):
 class Emulated:
     """Takes the place of the kernel that TileLang would compile for an NPU."""
 
-    def __init__(self, variant, edit=lambda source: source):
+    def __init__(self, variant):
         self.variant = variant
         self.plan, function = variant.program(DIALECTS["npu"])
-        self.source, self.buffer_bytes = launch.lower_for_ascend(variant, self.plan, function)
-        self.library = build(edit(self.source))
+        self._build(launch.lower_for_ascend(variant, self.plan, function))
+
+    def rebuilt_from(self, source):
+        other = copy.copy(self)
+        other._build(source)
+        return other
+
+    def _build(self, source):
+        self.source, self.library = source, build(source)
         self.library.finish_core.restype = ctypes.c_char_p
         name, parameters = re.search(r'extern "C" __global__ __vector__ void (\w+)\((.*?)\) \{', self.source).groups()
         self.kernel = getattr(self.library, name)

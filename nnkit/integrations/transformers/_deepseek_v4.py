@@ -3,10 +3,12 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers.activations import SqrtSoftplusActivation
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as original
 
 from nnkit import ops
+from nnkit.functional._precision import no_autocast
 from nnkit.integrations.transformers._experts import Experts
 from nnkit.integrations.transformers._indexer import Indexer
 from nnkit.integrations.transformers._mhc import HyperConnection, as_keywords, layer_defaults, norm_eps, run_blocks
@@ -86,6 +88,14 @@ class DeepseekV4Indexer(Indexer, original.DeepseekV4Indexer):
     pass
 
 
+class DeepseekV4UnweightedRMSNorm(Part, original.DeepseekV4UnweightedRMSNorm):
+    """The queries' norm. They are eight times as wide as a stream, and the original widens them to float32."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with no_autocast(x.device):
+            return F.rms_norm(x, x.shape[-1:], eps=self.eps if hasattr(self, "eps") else self.variance_epsilon)
+
+
 PARTS = (
     DeepseekV4DecoderLayer,
     DeepseekV4HyperConnection,
@@ -95,4 +105,5 @@ PARTS = (
     DeepseekV4Experts,
     DeepseekV4MLP,
     DeepseekV4Indexer,
+    DeepseekV4UnweightedRMSNorm,
 )

@@ -43,14 +43,14 @@ def lower(function: Any, target: Any) -> Any:
         return tilelang.lower(function, target=chosen)
 
 
-def lower_for_ascend(variant: Variant, plan: Plan, function: Any) -> tuple[str, int]:
-    """A kernel's AscendC and its bytes of on-chip buffer. Raises ValueError if a vector core cannot run it."""
+def lower_for_ascend(variant: Variant, plan: Plan, function: Any) -> str:
+    """A kernel's AscendC. Raises ValueError if, with the buffer that lowering gave it, a vector core cannot run it."""
     lowered = lower(function, "ascend")
     (kernel,) = lowered.device_mod.functions.values()
     buffer_bytes = int(kernel.attrs.get("dyn_shared_memory_buf", 0))
     copied = [(name, slot.row_bytes) for name, slot in variant.slots if name in plan.on_chip and slot.role in ROW_ROLES]
     limits.check(variant.body.name.lstrip("_"), buffer_bytes, plan.threads, copied)
-    return lowered.kernel_source, buffer_bytes
+    return lowered.kernel_source
 
 
 @functools.cache

@@ -22,11 +22,13 @@ class Dialect(NamedTuple):
     vector_bytes: int
     on_chip_bytes: int
     programs_per_core: int
+    # Rows of such a size in bytes are copied on chip, if they fit. Others are reached in device memory.
+    copies_multiples_of: int | None = None
 
 
 DIALECTS = {
     # 512 threads have 64 registers each.
-    "npu": Dialect("ascend", 512, 8, 0, limits.SIMT_BUFFER_BYTES, 1),
+    "npu": Dialect("ascend", 512, 8, 0, limits.SIMT_BUFFER_BYTES, 1, limits.COPY_ALIGNMENT),
     # The shared memory of the smallest cards.
     "cuda": Dialect("cuda", 256, 32, 16, 99 * 1024, 16),
     "cpu": Dialect("cpu", 1, 1, 0, 0, 1),
@@ -64,6 +66,10 @@ def _power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def _padded(size: int) -> int:
+    return -(-size // limits.COPY_ALIGNMENT) * limits.COPY_ALIGNMENT
+
+
 def make_plan(dialect: Dialect, split: Split, slots: Mapping[str, Slot]) -> Plan:
     """The row count plays no part, so it compiles nothing and leaves a row's sums in the same order."""
     vector, threads = 1, dialect.threads
@@ -77,15 +83,11 @@ def make_plan(dialect: Dialect, split: Split, slots: Mapping[str, Slot]) -> Plan
         lanes = min(_power_of_two(-(-split.width // dialect.columns_per_thread)), threads)
     plan = Plan(dialect, threads // lanes, lanes, vector, (), 1)
 
-    # Only Ascend copies rows. What is misaligned or too large is reached in device memory, as on the others.
-    copied = [
-        name
-        for name, slot in slots.items()
-        if dialect.name == "ascend" and slot.role in ROW_ROLES and slot.row_bytes % limits.COPY_ALIGNMENT == 0
-    ]
+    unit = dialect.copies_multiples_of
+    copied = [name for name, slot in slots.items() if unit and slot.role in ROW_ROLES and slot.row_bytes % unit == 0]
     free, on_chip = dialect.on_chip_bytes - 4 * plan.exchange_size, []
     for name in [*(name for name, slot in slots.items() if slot.role == "sums"), *copied]:
-        if (size := plan.teams * slots[name].row_bytes) <= free:
+        if (size := _padded(plan.teams * slots[name].row_bytes)) <= free:
             free -= size
             on_chip.append(name)
     second_version = sum(plan.teams * slots[name].row_bytes for name in copied if name in on_chip)
