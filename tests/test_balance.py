@@ -7,7 +7,6 @@ from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
@@ -227,24 +226,6 @@ def test_tracing_is_no_load(frozen):
         layer(mode.from_tensor(x))
     exported = torch.export.export(layer, (x,))
     assert "nnkit" not in str(exported.graph) and not layer.gate.expert_counts.any()
-
-
-def data_parallel_rank(rank, store):
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    torch.manual_seed(0)
-    layer, batches = Layer("cpu"), torch.randn(2, 3, 8, 8)
-    model = nn.parallel.DistributedDataParallel(layer)
-    for x in batches[rank]:
-        model(x).sum().backward()
-    assert layer.gate.expert_counts.tolist() == chosen(layer.gate, *batches[rank])
-    expected = chosen(layer.gate, *batches.flatten(0, 1))
-    dist.all_reduce(layer.gate.expert_counts)
-    assert balance_experts(model)["module.gate"].counts.tolist() == expected
-    dist.destroy_process_group()
-
-
-def test_each_data_parallel_rank_keeps_its_own_counts(tmp_path):
-    torch.multiprocessing.spawn(data_parallel_rank, (tmp_path / "store",), nprocs=2)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Engram's table of rows."""
 
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
@@ -11,6 +12,7 @@ from nnkit.functional._checks import FP8
 from nnkit.functional.lookup import SCALE_GROUP
 from nnkit.modules._host_memory import can_pin, host_empty, pin
 from nnkit.modules._projection import INIT_STD
+from nnkit.modules._shards import first_row, is_distributed, local_part, normal_
 from nnkit.ops.fetch import Fetch
 from nnkit.ops.lookup import engram_lookup
 
@@ -19,6 +21,9 @@ _MAX_PREFETCHES = 2
 _INIT_PIECE = 2**24
 # A fresh FP8 table's scales are 2⁻⁸, which puts its codes in the middle of their range.
 _INIT_EXPONENT = -8
+
+# Modules whose `weight` will get sparse gradients. An optimizer needs to know before the first, and sees no modules.
+SPARSE_TABLES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def _empty(shape: torch.Size | tuple[int, ...], dtype: torch.dtype, device: torch.device, on_host: bool) -> Tensor:
@@ -46,7 +51,7 @@ class EngramTable(nn.Module):
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.num_rows, self.row_width, self.sparse, self.on_host, self.fp8 = num_rows, row_width, sparse, on_host, fp8
         self._fetches: list[Fetch] = []
         device = torch.get_default_device() if device is None else torch.device(device)
@@ -56,16 +61,18 @@ class EngramTable(nn.Module):
             self.register_buffer("scale", _empty((num_rows, row_width // SCALE_GROUP), torch.uint8, device, on_host))
         else:
             self.weight, self.scale = nn.Parameter(weight), None
+        if isinstance(self, SparseTable):
+            SPARSE_TABLES.add(self)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         if self.scale is not None:
-            self.scale.fill_(127 + _INIT_EXPONENT)
+            local_part(self.scale).fill_(127 + _INIT_EXPONENT)
             _fill_in_pieces(self.weight, INIT_STD * 2.0**-_INIT_EXPONENT)
         elif self.on_host and self.weight.numel() > _INIT_PIECE:
             _fill_in_pieces(self.weight, INIT_STD)
         else:
-            nn.init.normal_(self.weight, std=INIT_STD)
+            normal_(self.weight, INIT_STD)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def convert(tensor: Tensor) -> Tensor:
@@ -77,6 +84,8 @@ class EngramTable(nn.Module):
                 return tensor.share_memory_() if target.is_cpu and target.is_shared() else tensor
             if tensor.is_sparse:
                 return tensor.to(device, dtype)
+            if is_distributed(tensor):
+                return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
             converted = _empty(tensor.shape, dtype, device, self.on_host)
             return converted if tensor.is_meta else converted.copy_(tensor)
 
@@ -101,6 +110,9 @@ class EngramTable(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Tables pickled by the first release have none of these.
         super().__setstate__(state if "fp8" in state else state | {"fp8": False, "scale": None, "_fetches": []})
+        if type(self) in (EngramTable, SparseTable) and self.sparse and not self.fp8:
+            self.__class__ = SparseTable
+            SPARSE_TABLES.add(self)
         for tensor in self._tensors() if self.on_host else ():
             if tensor.is_cpu and not tensor.is_shared() and not can_pin(tensor):
                 tensor.data = host_empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
@@ -143,12 +155,20 @@ class EngramTable(nn.Module):
         return f"{self.num_rows}, {self.row_width}, sparse={self.sparse}, on_host={self.on_host}, fp8={self.fp8}"
 
 
+class SparseTable(EngramTable, nn.Embedding):
+    """DistributedDataParallel expects a sparse gradient only from an `nn.Embedding`."""
+
+    padding_idx, max_norm, norm_type, scale_grad_by_freq = None, None, 2.0, False
+    num_embeddings = property(lambda self: self.num_rows)
+    embedding_dim = property(lambda self: self.row_width)
+
+
 def _fill_in_pieces(table: Tensor, std: float) -> None:
     """Normal values. torch draws them on one thread of a CPU, and not at all in FP8."""
     if table.is_meta:
         return
-    pieces = table.detach().split(max(_INIT_PIECE // table.shape[1], 1))
-    first_seed = int(torch.randint(2**62, (), device="cpu"))
+    pieces = local_part(table).detach().split(max(_INIT_PIECE // table.shape[1], 1))
+    first_seed = int(torch.randint(2**62, (), device="cpu")) + first_row(table)
 
     def fill(index: int) -> None:
         piece, generator = pieces[index], torch.Generator(table.device).manual_seed(first_seed + index)

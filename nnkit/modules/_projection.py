@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from nnkit.modules._shards import laid_out_like, normal_
+
 INIT_STD = 0.02
 
 
@@ -27,6 +29,9 @@ class Projection(nn.Linear):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=INIT_STD)
+        normal_(self.weight, INIT_STD)
         if self.zero_outputs:
-            self.weight[-self.zero_outputs :] = 0
+            # A slice of a sharded weight would be a copy.
+            rows = torch.arange(self.out_features, device=self.weight.device).unsqueeze(1)
+            zeroed = (rows >= self.out_features - self.zero_outputs).expand(self.weight.shape)
+            self.weight.masked_fill_(laid_out_like(zeroed, self.weight), 0)

@@ -7,7 +7,7 @@ from nnkit.functional import _checks as check
 from nnkit.functional._precision import compute_dtype
 from nnkit.functional.hash import MAX_ROWS
 from nnkit.functional.lookup import SCALE_GROUP
-from nnkit.modules._engram_table import EngramTable
+from nnkit.modules._engram_table import EngramTable, SparseTable
 from nnkit.modules._projection import Projection
 from nnkit.modules._short_conv import ShortConv
 from nnkit.modules.engram_cache import EngramCache, blank_cache, check_cache
@@ -62,7 +62,8 @@ class Engram(nn.Module):
         self.row_width, self.streams, self.storage, self.init = row_width, streams, storage, init
         self.columns = (max_ngram - 1) * heads
 
-        self.embed = EngramTable(num_rows, row_width, sparse, storage == "host", fp8, device, dtype)
+        table = SparseTable if sparse and not fp8 else EngramTable
+        self.embed = table(num_rows, row_width, sparse, storage == "host", fp8, device, dtype)
         zero_outputs = hidden_size if init == "identity" else 0
         self.wkv = Projection(
             self.columns * row_width, (streams + 1) * hidden_size, device, dtype, zero_outputs=zero_outputs

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from nnkit import ops
 from nnkit.functional import _checks as check
 from nnkit.modules._float32 import KeepsFloat32, at_least_float32
+from nnkit.modules._shards import laid_out_like, normal_
 
 # σ(-20) and e⁻²⁰ are below float32's resolution at 1.
 _SATURATED_LOGIT = 20.0
@@ -60,7 +61,7 @@ class _Mixer(KeepsFloat32):
         self.scale = nn.Parameter(torch.empty(1 if head else 3, device=device, dtype=dtype))
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.fn, std=0.02)
+        normal_(self.fn, 0.02)
         nn.init.zeros_(self.base)
         nn.init.constant_(self.scale, 0.01)
 
@@ -117,7 +118,7 @@ class MHCBlock(_Mixer):
             pre = (shares / shares.sum() - self.eps).logit() if self.streams > 1 else shares * _SATURATED_LOGIT
             # A comb near the identity carries the differences between streams forward.
             comb = 4 * torch.eye(self.streams, device=pre.device, dtype=pre.dtype)
-            self.base.copy_(torch.cat([pre, torch.zeros_like(pre), comb.flatten()]))
+            self.base.copy_(laid_out_like(torch.cat([pre, torch.zeros_like(pre), comb.flatten()]), self.base))
 
     def forward(self, x: Tensor, *args: Any, carried_mix: Tensor | None = None, **kwargs: Any) -> Any:
         """Extra arguments reach the sublayer. If it returns (y, *extras), this returns (x', *extras).

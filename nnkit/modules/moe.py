@@ -8,6 +8,7 @@ from nnkit.functional import _checks as check
 from nnkit.functional.activation import check_limit
 from nnkit.functional.experts import check_product_dtypes
 from nnkit.modules._projection import INIT_STD, Projection
+from nnkit.modules._shards import normal_
 from nnkit.modules.activation import SwiGLU
 from nnkit.modules.router import Router, Routing
 
@@ -43,8 +44,8 @@ class Experts(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.gate_up_proj, std=INIT_STD)
-        nn.init.normal_(self.down_proj, std=INIT_STD)
+        normal_(self.gate_up_proj, INIT_STD)
+        normal_(self.down_proj, INIT_STD)
 
     def forward(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         """Sum each token's experts `indices` [..., k] by `weights` [..., k]. An index out of range is skipped."""

@@ -14,6 +14,7 @@ from nnkit.functional.balance import sequence_balance_loss
 from nnkit.functional.routing import check_routing_settings
 from nnkit.modules._float32 import KeepsFloat32, at_least_float32
 from nnkit.modules._projection import INIT_STD
+from nnkit.modules._shards import normal_
 from nnkit.ops.expert_counts import count_once
 from nnkit.ops.router_logits import router_logits
 
@@ -40,6 +41,8 @@ class Router(KeepsFloat32):
     _float32_names = ("e_score_correction_bias",)
     e_score_correction_bias: Tensor | None
     tid2eid: Tensor | None
+    # Set by `nnkit.distributed.shard`. The weight shows its mesh too, but not while FSDP has it gathered.
+    _mesh: Any = None
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class Router(KeepsFloat32):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=INIT_STD)
+        normal_(self.weight, INIT_STD)
         self._move_counts()
         self.expert_counts.zero_()
         if self.e_score_correction_bias is not None:

@@ -1,10 +1,13 @@
 """The Sinkhorn-momentum step and its primitives. None is differentiable, so none has a Function."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from nnkit.functional import _listed_rows
 from nnkit.functional import sinkhorn as eager
 from nnkit.ops._kernel import floats, kernel, like, selector
 
@@ -52,6 +55,22 @@ _select_momentum = selector("sinkhorn_momentum_update", _momentum_update)
 _select_step = selector("sinkhorn_step", step)
 _select_finalize = selector("sinkhorn_finalize", _finalize)
 select_update = selector("sinkhorn_update", _momentum_update, step, descend)
+
+
+class RowShard(NamedTuple):
+    """Says that a weight is some of a table's `table_rows`. `total` sums a tensor over all who hold a part."""
+
+    table_rows: int
+    total: Callable[[Tensor], Tensor]
+
+
+def balance_rows(
+    backend: str, matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, sources: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The columns' sums of squares and the next row scales, on any backend."""
+    if backend == "eager":
+        return _listed_rows.step(matrix, row_scale, col_scale, eps, sources)
+    return step(backend, matrix, row_scale, col_scale, eps, sources)[1:3]
 
 
 @torch.no_grad()
@@ -137,3 +156,41 @@ def sinkhorn_update(
     alpha = gamma * math.sqrt(weight.shape[1])
     rule = (float(eps), alpha, weight, rate, float(weight_decay), rounding_seed)
     descend(backend, direction, row_scale, col_scale, *rule, None, None)
+
+
+@torch.no_grad()
+def shard_update(
+    weight: Tensor,
+    grad: Tensor,
+    buffer: Tensor,
+    *,
+    lr: float | Tensor,
+    momentum: float,
+    nesterov: bool,
+    steps: int,
+    tau: float,
+    gamma: float,
+    eps: float,
+    weight_decay: float,
+    rounding_seed: Tensor | None,
+    shard: RowShard,
+) -> None:
+    """`sinkhorn_update` on some rows of a table, for arguments that have been checked."""
+    backend, (rows, width), eps = select_update(weight, grad, buffer), weight.shape, float(eps)
+    if backend == "eager":
+        direction = eager.sinkhorn_momentum_update(grad, buffer, momentum, nesterov)
+        row_norm = torch.linalg.vector_norm(direction, dim=1)
+    else:
+        direction, row_norm = _momentum_update(backend, grad, buffer, float(momentum), nesterov)
+    norm_sum = shard.total(row_norm.sum())
+    eager.require_finite(norm_sum)
+    row_scale, col_scale = (row_norm > tau * norm_sum / shard.table_rows).to(row_norm.dtype), direction.new_ones(width)
+    for _ in range(steps // 2):
+        col_sumsq, row_scale = balance_rows(backend, direction, row_scale, col_scale, eps, None)
+        col_scale = eager.next_col_scale(col_scale, shard.total(col_sumsq), eps)
+    rate = eager.rate_on(weight.device, lr, direction.dtype)
+    rule = (eps, gamma * math.sqrt(width), weight, rate, float(weight_decay), rounding_seed, None)
+    if backend == "eager":
+        _listed_rows.descend(direction, row_scale, col_scale, *rule, torch.arange(rows, device=weight.device))
+    else:
+        descend(backend, direction, row_scale, col_scale, *rule, None)

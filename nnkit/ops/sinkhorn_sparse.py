@@ -16,7 +16,7 @@ from nnkit.functional import _listed_rows as eager
 from nnkit.functional._precision import compute_dtype
 from nnkit.functional.sinkhorn import next_col_scale, rate_on, require_finite
 from nnkit.ops._kernel import floats, kernel
-from nnkit.ops.sinkhorn import descend, select_update, step
+from nnkit.ops.sinkhorn import RowShard, balance_rows, descend, select_update
 from nnkit.ops.sparse_rows import merge_rows
 
 # Whole-table scans go piece by piece, so that their scratch does not grow with the table.
@@ -62,14 +62,6 @@ def _settle_rows(buffer: Tensor, ids: Tensor, row_decay: Tensor) -> None:
     """Multiplies the rows `ids` by their decay."""
 
 
-def _balance(
-    backend: str, matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, sources: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    if backend == "eager":
-        return eager.step(matrix, row_scale, col_scale, eps, sources)
-    return step(backend, matrix, row_scale, col_scale, eps, sources)[1:3]
-
-
 def _rows_above(row_norm: Tensor, least: Tensor) -> Tensor:
     starts = range(0, max(len(row_norm), 1), _SCAN)
     return torch.cat([(row_norm[start : start + _SCAN] > least).nonzero()[:, 0] + start for start in starts])
@@ -90,6 +82,7 @@ def sparse_update(
     eps: float,
     weight_decay: float,
     rounding_seed: Tensor | None,
+    shard: RowShard | None = None,
 ) -> None:
     """One step in place, for arguments that have been checked. This waits for the device."""
     backend, (rows, width), eps = select_update(weight, *state), weight.shape, float(eps)
@@ -97,17 +90,19 @@ def sparse_update(
     apply = eager.descend if backend == "eager" else functools.partial(descend, backend)
     settle = eager.settle_rows if backend == "eager" else functools.partial(_settle_rows, backend)
     buffer, row_decay, row_norm = state
+    table_rows, total = shard or RowShard(rows, lambda sums: sums)
 
     touched, direction = merge_rows(backend, grad)
     direction = direction.to(row_decay.dtype)
     row_decay.mul_(momentum)
     row_norm.mul_(momentum).index_fill_(0, touched, 0)
     direction_norm, momentum_norm = refresh(direction, touched, buffer, row_decay, float(momentum), nesterov)
-    require_finite(direction_norm)
 
     # Without a gradient, a row's direction is this multiple of its momentum.
     ahead = momentum if nesterov else 1.0
-    least = tau * (direction_norm.sum() + ahead * row_norm.sum()) / rows
+    norm_sum = total(direction_norm.sum() + ahead * row_norm.sum())
+    require_finite(norm_sum)
+    least = tau * norm_sum / table_rows
     touched_scale = (direction_norm > least).to(row_decay.dtype)
     # The dense step loses a row once its squares underflow, whatever tau is.
     limits = torch.finfo(row_norm.dtype)
@@ -118,11 +113,11 @@ def sparse_update(
 
     col_scale = row_decay.new_ones(width)
     for _ in range(steps // 2):
-        col_sumsq, touched_scale = _balance(backend, direction, touched_scale, col_scale, eps, None)
+        col_sumsq, touched_scale = balance_rows(backend, direction, touched_scale, col_scale, eps, None)
         if len(coasting):
-            more, coasting_scale = _balance(backend, buffer, coasting_scale, col_scale, eps, coasting)
+            more, coasting_scale = balance_rows(backend, buffer, coasting_scale, col_scale, eps, coasting)
             col_sumsq += more
-        col_scale = next_col_scale(col_scale, col_sumsq, eps)
+        col_scale = next_col_scale(col_scale, total(col_sumsq), eps)
 
     rate = rate_on(weight.device, lr, row_decay.dtype)
     rule = (col_scale, eps, gamma * math.sqrt(width), weight, rate, float(weight_decay), rounding_seed)

@@ -1,14 +1,18 @@
-"""Gradient clipping that takes sparse gradients too."""
+"""Gradient clipping that takes sparse and sharded gradients too."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import utils
 
+from nnkit.functional._precision import compute_dtype
 from nnkit.functional.lookup import sparse_tensor
+from nnkit.modules._shards import is_distributed, local_part, split_dims, sum_over
 from nnkit.ops.lookup import select_lookup
 from nnkit.ops.sparse_rows import check_sparse_rows, has_sparse_rows, merge_rows
+from nnkit.optim._sharded import settle_gradient
 
 
 @torch.no_grad()
@@ -23,6 +27,9 @@ def clip_grad_norm_(
 
     It scales them in place so that their joint norm is at most `max_norm`, and returns the norm before.
     A sparse gradient counts as its dense form would, and is left coalesced.
+
+    A DTensor counts whole, so every rank of its mesh must call this. Any other tensor is taken to be the same on all
+    of them. The norm is a plain tensor.
     """
     max_norm, norm_type = _number("max_norm", max_norm), _number("norm_type", norm_type)
     if not max_norm >= 0:
@@ -32,17 +39,42 @@ def clip_grad_norm_(
 
     # A tied parameter may be listed twice.
     listed = dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters)
-    grads = {param: param.grad for param in listed if param.grad is not None}
-    dense = {param: grad for param, grad in grads.items() if not grad.is_sparse}
-    merged = [(grad, *_merged(grad)) for grad in grads.values() if grad.is_sparse and grad._nnz()]
-    values = [*dense.values(), *(sums for _, _, sums in merged)]
-    total = utils.get_total_norm(values, norm_type, error_if_nonfinite, foreach)
+    params: list[Any] = [param for param in listed if param.grad is not None]
+    for param in params:
+        settle_gradient(param)
+    dense = {param: local_part(param.grad) for param in params if not param.grad.is_sparse}
+    merged = {param: _merged(param.grad) for param in params if param.grad.is_sparse and param.grad._nnz()}
+    values = dense | {param: sums for param, (_, sums) in merged.items()}
 
-    utils.clip_grads_with_norm_(dense, max_norm, total, foreach)
-    for grad, indices, sums in merged:
-        sums *= (max_norm / (total + 1e-6)).clamp(max=1.0).to(sums.device)
-        grad.copy_(sparse_tensor(indices, sums.to(grad.dtype), grad.shape, coalesced=True))
+    layouts: dict[tuple[Any, tuple[int, ...]], list[Tensor]] = {}
+    for param in filter(is_distributed, params):
+        layouts.setdefault((param.device_mesh, split_dims(param)), []).append(param)
+    parts = [value for param, value in values.items() if not is_distributed(param)]
+    for (mesh, dims), members in layouts.items():
+        own = [values[param] for param in members if param in values and values[param].numel()]
+        norm = utils.get_total_norm(own, norm_type, foreach=foreach).to(members[0].device, compute_dtype(*members))
+        parts.append(_norm_over(norm, norm_type, mesh, dims))
+    total = utils.get_total_norm(parts, norm_type, error_if_nonfinite, foreach)
+
+    utils.clip_grads_with_norm_([param for param in dense if not is_distributed(param)], max_norm, total, foreach)
+    shards = [value for param, value in dense.items() if is_distributed(param)]
+    if shards or merged:
+        factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+        for value in shards:
+            value.mul_(factor.to(value.device))
+        for param, (indices, sums) in merged.items():
+            sums *= factor.to(sums.device)
+            param.grad.copy_(sparse_tensor(indices, sums.to(param.grad.dtype), param.shape, coalesced=True))
     return total
+
+
+def _norm_over(norm: Tensor, norm_type: float, mesh: Any, dims: tuple[int, ...]) -> Tensor:
+    """The norm of the ranks' norms. Each has a place of its own in a sum, which serves any order and keeps a NaN."""
+    for dim in dims:
+        norms = norm.new_zeros(mesh.size(dim))
+        norms[mesh.get_local_rank(dim)] = norm
+        norm = torch.linalg.vector_norm(sum_over(norms, mesh, (dim,)), norm_type)
+    return norm
 
 
 def _number(name: str, value: float | str | Tensor) -> float:

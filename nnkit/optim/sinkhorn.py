@@ -9,22 +9,26 @@ from torch.optim.optimizer import ParamsT
 
 from nnkit import ops
 from nnkit.functional import _checks as check
+from nnkit.functional.lookup import list_rows
 from nnkit.functional.sinkhorn import (
     MOMENTUM_DTYPES,
     check_gradient_values,
     check_update_settings,
     check_update_tensors,
 )
-from nnkit.ops.sinkhorn import select_update
+from nnkit.modules._engram_table import SPARSE_TABLES
+from nnkit.modules._shards import first_row, is_distributed, local_part, rows_like
+from nnkit.ops.sinkhorn import select_update, shard_update
 from nnkit.ops.sinkhorn_sparse import LazyMomentum, sparse_update
 from nnkit.ops.sparse_rows import check_sparse_rows, check_sparse_values, has_sparse_rows
+from nnkit.optim import _sharded as sharded
 
 # Version 1 had no lazy decay, and is otherwise the same.
 _FORMAT_VERSION, _READABLE_VERSIONS = 2, (1, 2)
 _LAZY_FIELDS = ("row_decay", "row_norm")
 _UPDATE_SETTINGS = ("lr", "momentum", "nesterov", "steps", "tau", "gamma", "eps", "weight_decay")
-# Odd and far apart, so that no two (seed, parameter, step) triples of a real run share their noise.
-_SEED_STRIDE, _PARAMETER_STRIDE = 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F
+# Odd and far apart, so that no two seeds, parameters, shards or steps of a real run share their noise.
+_SEED_STRIDE, _PARAMETER_STRIDE, _SHARD_STRIDE = 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9
 
 
 class SinkhornOptimizer(torch.optim.Optimizer):
@@ -36,8 +40,10 @@ class SinkhornOptimizer(torch.optim.Optimizer):
 
     With a sparse gradient, a step reads and writes only the rows that move.
 
+    A parameter may be a DTensor that is split by rows or replicated. Then every rank of its mesh must step.
+
     `stochastic_rounding` keeps updates smaller than a bfloat16 parameter's spacing from being lost.
-    Its noise depends only on `seed`, the parameter's position and its step count.
+    Its noise depends only on `seed`, the parameter's position and its step count, and on a shard's first row.
     """
 
     def __init__(
@@ -94,56 +100,72 @@ class SinkhornOptimizer(torch.optim.Optimizer):
             _check_group(group)
         updates = [(index, *entry) for index, entry in enumerate(_entries(self.param_groups))]
         updates = [(index, group, param) for index, group, param in updates if param.grad is not None]
-        for _, group, param in updates:
-            if state := self.state.get(param):
-                buffer = state["momentum_buffer"]
-                check_update_tensors(param, param, buffer, None)
-            else:
-                buffer = param.new_empty(0, dtype=group["momentum_dtype"])
-            select_update(param, buffer)
-            if has_sparse_rows(param.grad):
-                check_sparse_rows(param.grad)
-                check_sparse_values(param.grad)
-            else:
-                check_gradient_values(param.grad._values() if param.grad.is_sparse else param.grad)
+        for _, _, param in updates:
+            sharded.settle_gradient(param)
+        with sharded.refusing_together([param for _, param in _entries(self.param_groups)]):
+            for _, group, param in updates:
+                self._check_update(group, param)
         with torch.no_grad():
             for index, group, param in updates:
                 self._update(index, group, param)
         return loss
 
+    def _check_update(self, group: dict[str, Any], param: Any) -> None:
+        weight = local_part(param)
+        if state := self.state.get(param):
+            buffer = local_part(state["momentum_buffer"])
+            check_update_tensors(weight, weight, buffer, None)
+        else:
+            buffer = weight.new_empty(0, dtype=group["momentum_dtype"])
+        select_update(weight, buffer)
+        if is_distributed(param):
+            sharded.check_gradient(param)
+        elif has_sparse_rows(param.grad):
+            check_sparse_rows(param.grad)
+            check_sparse_values(param.grad)
+        else:
+            check_gradient_values(param.grad._values() if param.grad.is_sparse else param.grad)
+
     def _update(self, index: int, group: dict[str, Any], param: Any) -> None:
+        weight, grad, shard = local_part(param), sharded.local_gradient(param), sharded.row_shard(param)
         is_new = not self.state.get(param)
         state = self.state.get(param) or {
-            "momentum_buffer": torch.zeros(param.shape, device=param.device, dtype=group["momentum_dtype"]),
+            "momentum_buffer": rows_like(weight.new_zeros(weight.shape, dtype=group["momentum_dtype"]), param),
             # On the device, so that a replayed CUDA graph draws fresh rounding noise.
             "step": torch.zeros((), device=param.device, dtype=torch.int64),
         }
+        if is_new and not grad.is_sparse and _expects_sparse(param) and not grad.any():
+            # torch.distributed.checkpoint makes the state by a step on dense zeros. It needs no table of scratch.
+            grad = list_rows(grad[:0].clone(), grad.new_empty(0), len(grad))
         rounding_seed = None
         if group["stochastic_rounding"] and param.dtype == torch.bfloat16:
-            rounding_seed = state["step"] + (group["seed"] * _SEED_STRIDE + index * _PARAMETER_STRIDE) % 2**62
+            stream = group["seed"] * _SEED_STRIDE + index * _PARAMETER_STRIDE + first_row(param) * _SHARD_STRIDE
+            rounding_seed = state["step"] + stream % 2**62
         settings: dict[str, Any] = {name: group[name] for name in _UPDATE_SETTINGS} | {"rounding_seed": rounding_seed}
-        buffer, was_lazy = state["momentum_buffer"], "row_decay" in state
-        if has_sparse_rows(param.grad):
-            if not was_lazy:
-                _, state["row_decay"], state["row_norm"] = LazyMomentum.of(buffer, param, is_zero=is_new)
-            sparse_update(param, param.grad, LazyMomentum(buffer, state["row_decay"], state["row_norm"]), **settings)
+        if has_sparse_rows(grad):
+            sparse_update(weight, grad, _lazy_momentum(state, param, is_new), **settings, shard=shard)
         else:
-            if was_lazy:
-                buffer.mul_(state.pop("row_decay").unsqueeze(1))
+            buffer = local_part(state["momentum_buffer"])
+            if "row_decay" in state:
+                buffer.mul_(local_part(state.pop("row_decay")).unsqueeze(1))
                 del state["row_norm"]
             # Coalescing sums repeated elements in a fixed order.
-            grad = param.grad.coalesce().to_dense() if param.grad.is_sparse else param.grad
-            ops.sinkhorn_update(param, grad, buffer, **settings)
+            grad = grad.coalesce().to_dense() if grad.is_sparse else grad
+            if shard is None:
+                ops.sinkhorn_update(weight, grad, buffer, **settings)
+            else:
+                shard_update(weight, grad, buffer, **settings, shard=shard)
         # An optimizer that an earlier release pickled whole still bears that release's version.
         group["format_version"] = _FORMAT_VERSION
         state["step"] += 1
         self.state[param] = state
 
     def state_dict(self) -> dict[str, Any]:
-        # torch.distributed.checkpoint loads only the fields of a dense step, so those must stand on their own.
-        for state in self.state.values():
-            if "row_decay" in state:
-                LazyMomentum(state["momentum_buffer"], state["row_decay"], state["row_norm"]).shift_decay()
+        # torch.distributed.checkpoint loads only the fields that a fresh optimizer has. So a table that is known to be
+        # sparse always has all of them, and for any other those of a dense step must stand on their own.
+        for param, state in self.state.items():
+            if "row_decay" in state or (state and _expects_sparse(param)):
+                _lazy_momentum(state, param, is_zero=False).shift_decay()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -153,7 +175,7 @@ class SinkhornOptimizer(torch.optim.Optimizer):
         # torch casts state to each parameter's dtype, so the state goes around it. As hooks, these
         # two run after the user's pre-hooks and before the user's post-hooks.
         def withhold_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            restored.update(_restored_state(self.param_groups, saved))
+            restored.update(_restored_state(self.param_groups, self.state, saved))
             groups = [group | {"format_version": _FORMAT_VERSION} for group in saved["param_groups"]]
             return {**saved, "state": {}, "param_groups": groups}
 
@@ -166,6 +188,19 @@ class SinkhornOptimizer(torch.optim.Optimizer):
 
 def _entries(groups: Iterable[dict[str, Any]]) -> list[tuple[dict[str, Any], Any]]:
     return [(group, param) for group in groups for param in group["params"]]
+
+
+def _expects_sparse(param: Tensor) -> bool:
+    return any(getattr(table, "weight", None) is param and table.sparse for table in SPARSE_TABLES)
+
+
+def _lazy_momentum(state: dict[str, Tensor], param: Tensor, is_zero: bool) -> LazyMomentum:
+    """This rank's part of the state, which gains the fields that it lacks."""
+    buffer = local_part(state["momentum_buffer"])
+    if "row_decay" not in state:
+        _, *fields = LazyMomentum.of(buffer, param, is_zero)
+        state["row_decay"], state["row_norm"] = (rows_like(field, param) for field in fields)
+    return LazyMomentum(buffer, local_part(state["row_decay"]), local_part(state["row_norm"]))
 
 
 def _check_settings(group: dict[str, Any]) -> None:
@@ -185,13 +220,14 @@ def _check_group(group: dict[str, Any]) -> None:
                 "nnkit.split_parameters(model) separates the tables from what another optimizer should train"
             )
         check.tensor(name, param, (..., "width"))
-        if hasattr(param, "device_mesh"):
-            raise TypeError(f"{name}: expected a table that is whole on this device, got a sharded DTensor")
+        sharded.check_layout(name, param)
         if group["stochastic_rounding"] and param.dtype == torch.float16:
             raise TypeError(f"{name}: expected bfloat16 or float32 with stochastic_rounding, got torch.float16")
 
 
-def _restored_state(groups: list[dict[str, Any]], saved: dict[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
+def _restored_state(
+    groups: list[dict[str, Any]], current: dict[Tensor, Any], saved: dict[str, Any]
+) -> dict[Tensor, dict[str, Tensor]]:
     """Check a state dict against the optimizer's groups, and copy its state to the parameters' devices."""
     versions = {group.get("format_version") for group in saved.get("param_groups", [{}])}
     if not versions or not versions <= set(_READABLE_VERSIONS):
@@ -212,6 +248,14 @@ def _restored_state(groups: list[dict[str, Any]], saved: dict[str, Any]) -> dict
             lazy = _LAZY_FIELDS if state.keys() & _LAZY_FIELDS else ()
             for field in lazy:
                 check.tensor(f"{name}, {field}", state.get(field), param.shape[:1], dtypes=check.WIDE_FLOATS)
-            fields = ("momentum_buffer", "step", *lazy)
-            restored[param] = {field: state[field].to(param.device, copy=True) for field in fields}
+            # torch.distributed.checkpoint fills the optimizer's own buffer, which a copy would double.
+            buffer = state["momentum_buffer"]
+            if buffer is not current.get(param, {}).get("momentum_buffer"):
+                buffer = sharded.copy_for(param, buffer, name)
+            restored[param] = {"momentum_buffer": buffer, "step": state["step"].to(param.device, copy=True)}
+            restored[param] |= {field: sharded.copy_for(param, state[field], name) for field in lazy}
+            if lazy and not local_part(restored[param]["row_norm"]).any():
+                # A partial load may have left these blank beside a full buffer, from which they can be rebuilt.
+                del restored[param]["row_decay"], restored[param]["row_norm"]
+                _lazy_momentum(restored[param], param, is_zero=False)
     return restored

@@ -1,0 +1,74 @@
+"""Parameters that may be DTensors. torch's package for those is slow to import, so it loads once one is met."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Any) -> Tensor:
+    """The memory that this rank holds, outside autograd."""
+    with torch.no_grad():
+        return tensor.to_local() if is_distributed(tensor) else tensor
+
+
+def split_dims(tensor: Any) -> tuple[int, ...]:
+    """The dimensions of a DTensor's mesh along which ranks hold different parts."""
+    return tuple(dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate())
+
+
+def first_row(tensor: Any) -> int:
+    """Where this rank's rows begin. DTensor deals them out as `torch.chunk` does, so late ranks may get none."""
+    start, count = 0, tensor.shape[0]
+    for dim in split_dims(tensor) if is_distributed(tensor) else ():
+        share = -(-count // tensor.device_mesh.size(dim))
+        skipped = min(share * tensor.device_mesh.get_local_rank(dim), count)
+        start, count = start + skipped, min(share, count - skipped)
+    return start
+
+
+def from_local(local: Tensor, mesh: Any, placements: Any, rows: int) -> Tensor:
+    """The DTensor of `rows` rows of which `local` is this rank's part."""
+    from torch.distributed.tensor import DTensor
+
+    whole = torch.empty(rows, *local.shape[1:], device="meta")
+    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def rows_like(local: Tensor, tensor: Any) -> Tensor:
+    """`local`, which has an entry for each of this rank's rows of `tensor`, laid out as that is."""
+    return from_local(local, tensor.device_mesh, tensor.placements, len(tensor)) if is_distributed(tensor) else local
+
+
+def laid_out_like(whole: Tensor, tensor: Any) -> Tensor:
+    """A value that every rank has, split as `tensor` is. Nothing is sent."""
+    if not is_distributed(tensor):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
+
+
+def sum_over(values: Tensor, mesh: Any, dims: Any = None) -> Tensor:
+    """The sum over these dimensions of a mesh, by default all. `values` may be overwritten."""
+    # An offloaded shard lies where the mesh's backend cannot read it.
+    total = values if values.device.type == mesh.device_type else values.to(mesh.device_type)
+    for dim in range(mesh.ndim) if dims is None else dims:
+        torch.distributed.all_reduce(total, group=mesh.get_group(dim))
+    return total.to(values.device)
+
+
+def normal_(tensor: Any, std: float) -> None:
+    """`nn.init.normal_`. That gives all shards the same values on a CPU, where DTensor has no generator of its own."""
+    if not (is_distributed(tensor) and tensor.is_cpu):
+        nn.init.normal_(tensor, std=std)
+        return
+    shard = 0
+    for dim in split_dims(tensor):
+        shard = shard * tensor.device_mesh.size(dim) + tensor.device_mesh.get_local_rank(dim)
+    generator = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")) + shard)
+    nn.init.normal_(local_part(tensor), std=std, generator=generator)

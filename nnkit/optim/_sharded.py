@@ -1,0 +1,98 @@
+"""What an optimizer needs for a parameter that may be a DTensor.
+
+Its dense gradient is a DTensor too. torch cannot accumulate a sparse one, so a sparse gradient is a plain tensor of the
+whole table's shape, in which each rank lists only rows that it holds.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnkit.functional._precision import compute_dtype
+from nnkit.functional.lookup import sparse_tensor
+from nnkit.functional.sinkhorn import require_finite
+from nnkit.modules._shards import first_row, is_distributed, local_part, rows_like, split_dims, sum_over
+from nnkit.ops.sinkhorn import RowShard
+from nnkit.ops.sparse_rows import has_sparse_rows
+
+
+def check_layout(name: str, param: Any) -> None:
+    if is_distributed(param) and not all(each.is_replicate() or each.is_shard(0) for each in param.placements):
+        raise ValueError(f"{name}: expected a DTensor that is split by rows or replicated, got {param.placements}")
+
+
+def row_shard(param: Any) -> RowShard | None:
+    """None if this rank holds the whole table."""
+    if not is_distributed(param) or not (dims := split_dims(param)):
+        return None
+    return RowShard(len(param), functools.partial(sum_over, mesh=param.device_mesh, dims=dims))
+
+
+@torch.no_grad()
+def settle_gradient(param: Any) -> None:
+    """Lay the gradient out as the parameter is. DTensor's own operations may leave it a sum that is still owed."""
+    if is_distributed(param) and is_distributed(param.grad) and param.grad.placements != param.placements:
+        param.grad = param.grad.redistribute(placements=param.placements)
+
+
+def local_gradient(param: Any) -> Tensor:
+    """The gradient of `local_part(param)`."""
+    grad = param.grad
+    if not (is_distributed(param) and grad.is_sparse):
+        return local_part(grad)
+    indices = grad._indices() - first_row(param)
+    return sparse_tensor(indices, grad._values(), local_part(param).shape, grad.is_coalesced())
+
+
+def check_gradient(param: Any) -> None:
+    """Check this rank's part of a DTensor's gradient. This waits for the device, whose assertion would be fatal."""
+    grad, start, rows = param.grad, first_row(param), len(local_part(param))
+    if not is_distributed(grad) and not has_sparse_rows(grad):
+        raise TypeError("grad: expected a DTensor or sparse rows for a DTensor, got a plain tensor")
+    values = grad._values() if grad.is_sparse else local_part(grad)
+    norms = torch.linalg.vector_norm(values, dim=-1, dtype=compute_dtype(values))
+    # The sum of all norms bounds that of any merged row.
+    require_finite((norms.sum().square() if grad.is_sparse else norms.sum()).cpu())
+    if grad.is_sparse and len(foreign := (ids := grad._indices())[(ids < start) | (ids >= start + rows)]):
+        raise ValueError(f"grad: expected only this rank's {rows} rows from {start} on, got row {foreign[0]}")
+
+
+@contextlib.contextmanager
+def refusing_together(params: list[Any]) -> Iterator[None]:
+    """Have the checks inside fail on all ranks if they do on one, which would else leave the others waiting."""
+    fault = None
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        fault = error
+    by_mesh: dict[Any, list[bool]] = {}
+    for param in filter(is_distributed, params):
+        by_mesh.setdefault(param.device_mesh, []).append(param.grad is not None)
+    for mesh, has_grad in by_mesh.items():
+        votes = torch.tensor([fault is not None, *has_grad], dtype=torch.int32, device="cpu")
+        refusals, *holders = sum_over(votes, mesh).tolist()
+        if fault is None and refusals:
+            fault = ValueError("grad: expected finite rows of its own on every rank, got a refusal from another rank")
+        if fault is None and (uneven := set(holders) - {0, mesh.size()}):
+            fault = ValueError(f"grad: expected one on all {mesh.size()} ranks or on none, got one on {min(uneven)}")
+    if fault is not None:
+        raise fault
+
+
+def copy_for(param: Any, saved: Any, name: str) -> Tensor:
+    """A copy of state that has an entry for each row, on the parameter's device and laid out as that is."""
+    own = local_part(param)
+    if not is_distributed(saved):
+        local = saved.narrow(0, first_row(param), len(own))
+    elif is_distributed(param) and saved.placements == param.placements and saved.device_mesh == param.device_mesh:
+        local = local_part(saved)
+    else:
+        raise ValueError(
+            f"{name}: expected whole tensors or the parameter's layout, got {saved.placements} on {saved.device_mesh}. "
+            "torch.distributed.checkpoint loads into another layout"
+        )
+    return rows_like(local.to(own.device, copy=True), param)
