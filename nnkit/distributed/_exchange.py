@@ -1,0 +1,104 @@
+"""Moving rows among ranks and within one, differentiably and in a fixed order.
+
+Every rank builds the same graph from these, even with no rows, so that backward's collectives pair up.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nnkit.functional import lookup as eager
+from nnkit.ops._kernel import first_order
+from nnkit.ops._limits import stream_limit
+from nnkit.ops.lookup import _sum_into_rows, select_lookup
+
+
+class Route(NamedTuple):
+    """How many rows go to each rank of a group, and how many come from each."""
+
+    group: dist.ProcessGroup
+    sent: list[int]
+    received: list[int]
+
+    def back(self) -> "Route":
+        return Route(self.group, self.received, self.sent)
+
+    def carry(self, rows: Tensor) -> Tensor:
+        arrived = rows.new_empty(sum(self.received), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows.contiguous(), self.received, self.sent, group=self.group)
+        return arrived
+
+
+def swap_notes(notes: Tensor, group: dist.ProcessGroup) -> tuple[list[list[int]], list[list[int]]]:
+    """Give rank r the integers notes[:, r]. Returns those sent and those received, and waits for the device."""
+    sent = notes.T.contiguous()
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    both = torch.stack([sent.T, received.T]).tolist()
+    return both[0], both[1]
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, route: Route) -> Tensor:
+        ctx.route = route
+        return route.carry(rows)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.route.back().carry(grad), None
+
+
+def exchange(rows: Tensor, route: Route) -> Tensor:
+    """`route.carry`, whose gradient returns the way that it came."""
+    return _Exchange.apply(rows, route)
+
+
+def sum_backend(rows: Tensor) -> str:
+    """The backend that sums rows like these."""
+    return select_lookup(rows, limit=stream_limit(1, rows.shape[1]))
+
+
+def summed(backend: str, rows: Tensor, ids: Tensor, count: int) -> Tensor:
+    """[count, width]: the sum of the rows that `ids` sends to each place, formed in float32."""
+    if not len(rows):
+        return rows.new_zeros(count, rows.shape[1])
+    return eager.sum_into_rows(rows, ids, count) if backend == "eager" else _sum_into_rows(backend, rows, ids, count)
+
+
+class _Take(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, ids: Tensor) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.backend, ctx.count = sum_backend(rows), len(rows)
+        return rows.index_select(0, ids)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return summed(ctx.backend, grad, ctx.saved_tensors[0], ctx.count), None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, ids: Tensor, count: int) -> Tensor:
+        ctx.save_for_backward(ids)
+        return summed(sum_backend(rows), rows, ids, count)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, ctx.saved_tensors[0]), None, None
+
+
+def take_rows(rows: Tensor, ids: Tensor) -> Tensor:
+    """`rows[ids]`. torch's own backward for that adds with atomics, in the rows' dtype."""
+    return _Take.apply(rows, ids)
+
+
+def sum_rows(rows: Tensor, ids: Tensor, count: int) -> Tensor:
+    """The transpose of `take_rows`."""
+    return _Sum.apply(rows, ids, count)

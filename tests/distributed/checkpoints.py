@@ -1,0 +1,58 @@
+"""torch.distributed.checkpoint, between world sizes."""
+
+import copy
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+import nnkit
+from tests.distributed.common import Model, assert_close, optimizers_for, train, whole_state
+from tests.distributed.launch import cases
+
+
+def build(seed, alone, sparse=True):
+    torch.manual_seed(seed)
+    model = Model(sparse=sparse, small=True).double()
+    if not alone:
+        nnkit.distributed.shard(model, expert_parallel=True)
+    return model, optimizers_for(model)
+
+
+def state_of(run, **options):
+    return dict(zip(("model", "optimizers"), get_state_dict(*run, options=StateDictOptions(**options)), strict=True))
+
+
+def restore(run, state, **options):
+    saved = {"model_state_dict": state["model"], "optim_state_dict": state["optimizers"]}
+    set_state_dict(*run, **saved, options=StateDictOptions(**options))
+
+
+@cases("dense_to_one", "sparse_to_one", "sparse_from_one", "sparse_to_the_same")
+def scenario_training_continues_from_a_checkpoint(folder, case):
+    was_alone, is_alone, sparse = "from_one" in case, "to_one" in case, "sparse" in case
+    unbroken, resumed = build(0, was_alone, sparse), build(1, is_alone, sparse)
+    train(*unbroken, range(3), alone=was_alone)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        if not was_alone or dist.get_rank() == 0:
+            dcp.save(state_of(unbroken), checkpoint_id=folder / "saved", no_dist=was_alone)
+        dist.barrier()
+        state = state_of(resumed)
+        dcp.load(state, checkpoint_id=folder / "saved", no_dist=is_alone)
+    restore(resumed, state)
+    tolerance = 0 if "same" in case else 1e-10
+    expected = train(*unbroken, range(3, 5), alone=was_alone)
+    assert_close(train(*resumed, range(3, 5), alone=is_alone), expected, tolerance)
+    assert_close(whole_state(resumed[0]), whole_state(unbroken[0]), tolerance)
+    groups = [[each.state_dict()["param_groups"] for each in run[1]] for run in (resumed, unbroken)]
+    assert groups[0] == groups[1]
+
+
+def scenario_a_full_state_dict_loads_into_shards(folder):
+    unbroken, resumed = build(0, alone=True), build(1, alone=False)
+    train(*unbroken, range(3), alone=True)
+    restore(resumed, copy.deepcopy(state_of(unbroken)), full_state_dict=True)
+    assert_close(train(*resumed, [3]), train(*unbroken, [3], alone=True))
+    assert_close(whole_state(resumed[0]), unbroken[0].state_dict())
