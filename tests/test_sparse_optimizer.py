@@ -202,7 +202,8 @@ def test_a_distributed_checkpoint_wakes_no_row(tmp_path):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_dense_state_loads_partially_for_a_sparse_table(tmp_path):
     planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
-    assert_same_bits(*resumed_through_dcp("split", torch.Tensor.to_dense, tmp_path, planner, saved_kind="bare"))
+    (resumed, _), (unbroken, _) = resumed_through_dcp("split", torch.Tensor.to_dense, tmp_path, planner, "bare")
+    assert_same_bits(resumed, unbroken)
 
 
 def test_making_a_checkpoints_template_moves_nothing_and_runs_no_dense_step(monkeypatch):
