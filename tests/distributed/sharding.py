@@ -119,6 +119,8 @@ def scenario_a_meta_model_starts_as_a_real_one(folder, case):
             param.fill_(torch.nan)
     for module in model.modules():
         if hasattr(module, "reset_parameters"):
+            # Uneven shards of torch's own modules would part the ranks' generators by chance.
+            torch.manual_seed(0)
             module.reset_parameters()
     found = whole_state(model)
     assert list(found) == list(expected) and model.lm_head.weight is model.embed.weight
