@@ -1,6 +1,6 @@
 """Fused, trainable PyTorch layers of DeepSeek-V4-class models."""
 
-from nnkit import _failed_import, functional, integrations, ops  # noqa: F401
+from nnkit import _failed_import, distributed, functional, integrations, ops  # noqa: F401
 from nnkit.backend import backend_for, get_backend, set_backend, use_backend
 from nnkit.functional.hash import engram_offsets
 from nnkit.modules.activation import SwiGLU
@@ -45,6 +45,7 @@ __all__ = [
     "clip_grad_norm_",
     "compressed_token_map",
     "convert_to_int4",
+    "distributed",
     "engram_offsets",
     "functional",
     "get_backend",

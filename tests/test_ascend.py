@@ -1,4 +1,4 @@
-"""The TileLang kernels as Ascend would get them: lowered to AscendC within its limits, and that AscendC run on a CPU."""
+"""The TileLang kernels as Ascend would get them: lowered to AscendC within its limits, which then runs on a CPU."""
 
 import re
 import sys
@@ -102,15 +102,15 @@ def test_stochastic_rounding_has_the_definitions_noise(monkeypatch):
         (r"asc_sync_wait\(PIPE_MTE2, PIPE_V.*", ""),
         (r"asc_sync_wait\(PIPE_MTE3, PIPE_V.*", ""),
         (r"asc_sync_notify\(PIPE_V, PIPE_MTE3.*", ""),
-        (r"< 528\)", "< 640)"),
+        (r"< 33\)", "< 40)"),
     ],
     ids=["no barrier", "no wait for a load", "no wait for a store", "no flag", "no mask on the tail"],
 )
 def test_the_stand_in_shows_a_fault(pattern, replacement, monkeypatch):
     def broken(variant):
         kernel = built(variant)
-        source, count = re.subn(pattern, replacement, kernel.source)
-        return kernel.rebuilt_from(source) if variant.body.name == "_post_backward" and count else kernel
+        is_last = variant.body.name == "_post_backward"
+        return kernel.rebuilt_from(re.sub(pattern, replacement, kernel.source)) if is_last else kernel
 
     emulate(monkeypatch, broken)
     with pytest.raises(AssertionError, match=r"exceeds|nothing sets"):
@@ -174,3 +174,11 @@ def test_schedules_and_token_counts_compile_nothing(monkeypatch):
 def test_a_cpu_declines_16_bit_floats(dtype):
     with pytest.raises(ValueError, match="cannot run mhc_expand: on a CPU the kernels take float32"):
         nnkit.ops.mhc_expand(torch.ones(2, dtype=dtype))
+
+
+def test_a_sparse_gradient_is_declined_before_any_update():
+    dense, sparse = (torch.ones(3, 2, requires_grad=True) for _ in range(2))
+    dense.grad, sparse.grad = torch.ones(3, 2), torch.ones(3, 2).to_sparse(1)
+    with pytest.raises(ValueError, match="there is no tilelang kernel for sparse gradients"):
+        nnkit.SinkhornOptimizer([dense, sparse], 0.1).step()
+    assert (dense == 1).all()

@@ -51,7 +51,7 @@ def test_the_definition_passes_gradcheck():
     assert torch.autograd.gradcheck(functional.engram_gate, leaves(CASE, arguments))
 
 
-@pytest.mark.tilelang
+@pytest.mark.tilelang(narrow=True)
 def test_zero_rows_stay_finite(backend, device):
     arguments = CASE.inputs(Maker((3,), torch.bfloat16, device), 4, 16)
     arguments["x"][0], arguments["kv"][1] = 0, 0

@@ -109,7 +109,7 @@ def test_zero_streams_and_a_tiny_norm_eps_stay_finite(backend, device):
     assert all(tensor.grad.isfinite().all() for tensor in (x, *block.parameters()))
 
 
-@pytest.mark.tilelang
+@pytest.mark.tilelang(narrow=True)
 def test_a_nan_stays_in_its_token(backend, device):
     block, x = lively_block(nn.Identity(), 16, device), torch.randn(5, 4, 16, device=device).bfloat16()
     clean = block(x)

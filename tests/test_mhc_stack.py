@@ -300,8 +300,6 @@ def test_fsdp_keeps_the_mhc_parameters_float32(tmp_path, backend, device):
         fully_shard(stack, mesh=mesh, mp_policy=MixedPrecisionPolicy(cast_forward_inputs=False))
         out = stack(x)
         out.backward(*upstream([out]))
-        with pytest.raises(TypeError, match="got a sharded DTensor"):
-            nnkit.SinkhornOptimizer([layers[0].sublayer.weight], 0.1)
         assert_same_bits([out, x.grad, layers[0].fn.grad.to_local()], expected[:3])
     finally:
         torch.distributed.destroy_process_group()

@@ -62,6 +62,10 @@ def _settle_rows(buffer: Tensor, ids: Tensor, row_decay: Tensor) -> None:
     """Multiplies the rows `ids` by their decay."""
 
 
+def select_sparse_update(*tensors: Tensor) -> str:
+    return select_update(*tensors, triton_only="sparse gradients")
+
+
 def _rows_above(row_norm: Tensor, least: Tensor) -> Tensor:
     starts = range(0, max(len(row_norm), 1), _SCAN)
     return torch.cat([(row_norm[start : start + _SCAN] > least).nonzero()[:, 0] + start for start in starts])
@@ -85,7 +89,7 @@ def sparse_update(
     shard: RowShard | None = None,
 ) -> None:
     """One step in place, for arguments that have been checked. This waits for the device."""
-    backend, (rows, width), eps = select_update(weight, *state), weight.shape, float(eps)
+    backend, (rows, width), eps = select_sparse_update(weight, *state), weight.shape, float(eps)
     refresh = eager.refresh_rows if backend == "eager" else functools.partial(_refresh_rows, backend)
     apply = eager.descend if backend == "eager" else functools.partial(descend, backend)
     settle = eager.settle_rows if backend == "eager" else functools.partial(_settle_rows, backend)

@@ -19,7 +19,7 @@ from nnkit.functional.sinkhorn import (
 from nnkit.modules._engram_table import SPARSE_TABLES
 from nnkit.modules._shards import first_row, is_distributed, local_part, rows_like
 from nnkit.ops.sinkhorn import select_update, shard_update
-from nnkit.ops.sinkhorn_sparse import LazyMomentum, sparse_update
+from nnkit.ops.sinkhorn_sparse import LazyMomentum, select_sparse_update, sparse_update
 from nnkit.ops.sparse_rows import check_sparse_rows, check_sparse_values, has_sparse_rows
 from nnkit.optim import _sharded as sharded
 
@@ -117,7 +117,7 @@ class SinkhornOptimizer(torch.optim.Optimizer):
             check_update_tensors(weight, weight, buffer, None)
         else:
             buffer = weight.new_empty(0, dtype=group["momentum_dtype"])
-        select_update(weight, buffer)
+        (select_sparse_update if has_sparse_rows(param.grad) else select_update)(weight, buffer)
         if is_distributed(param):
             sharded.check_gradient(param)
         elif has_sparse_rows(param.grad):
