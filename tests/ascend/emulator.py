@@ -25,7 +25,7 @@ def build(source):
         # Hidden inline symbols keep each library's coroutines to itself. The fortified longjmp refuses other stacks.
         flags = ["-std=c++20", "-shared", "-fPIC", "-fno-gnu-unique", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"]
         command = ["g++", *flags, "-I", Path(__file__).parent, "-x", "c++", "-", "-o", library]
-        source = source.replace("(__ubuf__ uint8_t *)0", "stand_in::buffer")
+        source = re.sub(r"(\(__ubuf__ \w+ \*\))0;", r"\1stand_in::buffer;", source)
         done = subprocess.run(command, input=source, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[:3000]
         return ctypes.CDLL(str(library))
