@@ -21,6 +21,8 @@ from tilelang.backend.target import determine_target
 _PASSES = {"tl.disable_safe_memory_legalize": True, "tl.disable_thread_storage_sync": True}
 # A CPU runs its programs in turn. Several keep the sums short, and so accurate.
 _CPU_PROGRAMS = 16
+# What an H100's multiprocessor holds of programs that keep sums, and of those sums in its shared memory.
+_MOST_SUMMING, _SUMS_PER_CORE = 6, 48 * 1024
 # TileLang's C reads a float's bits through a pointer.
 CPU_FLAGS = ["-O2", "-fno-strict-aliasing"]
 
@@ -113,8 +115,10 @@ def run(body: Any, rows: int, split: Split, /, **arguments: Any) -> Any:
         return None if size is None else torch.zeros(1, size, dtype=torch.float32, device=device)
 
     plan, kernel = _compiled(Variant(body, split, tuple(slots), tuple(constants)), device)
-    # Each program's sums are written out and read again, so a kernel that has some takes fewer programs.
-    per_core = plan.dialect.programs_per_core if size is None else min(plan.dialect.programs_per_core, 3)
+    per_core = plan.dialect.programs_per_core
+    if size is not None:
+        # More programs than are resident at once would only make more sums to add up.
+        per_core = min(per_core, _MOST_SUMMING, max(_SUMS_PER_CORE // (plan.teams * size), 2))
     programs = min(_cores(device) * per_core, -(-rows // plan.teams))
     sums: Tensor | None = None
     if size is not None:

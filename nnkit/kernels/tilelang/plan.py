@@ -72,7 +72,7 @@ def _padded(size: int) -> int:
 
 def make_plan(dialect: Dialect, split: Split, slots: Mapping[str, Slot]) -> Plan:
     """The row count plays no part, so it compiles nothing and leaves a row's sums in the same order."""
-    vector, threads = 1, dialect.threads
+    vector, threads, summed = 1, dialect.threads, [name for name, slot in slots.items() if slot.role == "sums"]
     if split.dtype is None:
         lanes = min(_power_of_two(split.width), WARP, threads)
         if dialect.name == "cuda" and lanes == 1:
@@ -80,13 +80,15 @@ def make_plan(dialect: Dialect, split: Split, slots: Mapping[str, Slot]) -> Plan
             threads = 2 * WARP
     else:
         vector = min(max(dialect.vector_bytes // split.dtype.itemsize, 1), split.width & -split.width)
-        lanes = min(_power_of_two(-(-split.width // dialect.columns_per_thread)), threads)
+        # Each team has sums of its own, so a kernel with sums takes fewer and larger teams.
+        shares = -(-split.width // dialect.columns_per_thread) * (2 if summed else 1)
+        lanes = min(_power_of_two(shares), threads)
     plan = Plan(dialect, threads // lanes, lanes, vector, (), 1)
 
     unit = dialect.copies_multiples_of
     copied = [name for name, slot in slots.items() if unit and slot.role in ROW_ROLES and slot.row_bytes % unit == 0]
     free, on_chip = dialect.on_chip_bytes - 4 * plan.exchange_size, []
-    for name in [*(name for name, slot in slots.items() if slot.role == "sums"), *copied]:
+    for name in summed + copied:
         if (size := _padded(plan.teams * slots[name].row_bytes)) <= free:
             free -= size
             on_chip.append(name)
