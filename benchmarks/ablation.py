@@ -17,7 +17,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 import nnkit
-from benchmarks import example
+from benchmarks import example, step_tables
 from benchmarks.command import _positive, _save
 from benchmarks.example import PRESETS, Reply, Settings, Trainer, text
 from benchmarks.process import Process
@@ -77,24 +77,8 @@ def train(preset: str, variant: str, seed: int, steps: int) -> Reply:
     }
 
 
-def _finished(run: dict[str, Any]) -> dict[str, list[Reply]]:
-    """Each variant's results, for the seeds at which every variant finished."""
-    done = {(each["variant"], each["seed"]): each for each in run["results"] if "error" not in each}
-    seeds = sorted({seed for _, seed in done if all((variant, seed) in done for variant in VARIANTS)})
-    return {variant: [done[variant, seed] for seed in seeds] for variant in VARIANTS if seeds}
-
-
-def summary(run: dict[str, Any]) -> str:
-    lines = ["| | parameters | of them in Engram's tables | held-out loss | by seed |", "| --- " * 5 + "|"]
-    for variant, results in _finished(run).items():
-        last = [result["held_out"][-1][1] for result in results]
-        sizes = f"{results[0]['parameters']:,} | {results[0]['table_parameters']:,}"
-        lines.append(f"| {variant} | {sizes} | {statistics.mean(last):.3f} | {', '.join(f'{x:.3f}' for x in last)} |")
-    return "\n".join(lines)
-
-
 def draw(run: Any, path: Path) -> None:
-    if not isinstance(run, dict) or run.get("suite") != "ablation" or not (finished := _finished(run)):
+    if not isinstance(run, dict) or run.get("suite") != "ablation" or not (finished := step_tables.finished_seeds(run)):
         raise ValueError("expected the output of python -m benchmarks.ablation, with a seed that finished")
     chart = Figure(figsize=(9, 3.8), layout="constrained")
     curves, ends = chart.subplots(1, 2, width_ratios=[3, 2])
@@ -158,7 +142,7 @@ def main(argv: list[str] | None = None) -> None:
             draw(run := json.loads(options.plot.read_text()), options.picture)
         except (OSError, ValueError) as error:
             sys.exit(f"{parser.prog}: --plot {options.plot}: {error}")
-        return print(summary(run), f"Wrote {options.picture}", sep="\n")
+        return print(step_tables.ablation(run), f"Wrote {options.picture}", sep="\n")
 
     settings = dataclasses.asdict(settings_of(options.preset, "plain", 0))
     run = example.begin("ablation", options, steps=options.steps, settings=settings, variants=VARIANTS, results=[])
@@ -166,7 +150,7 @@ def main(argv: list[str] | None = None) -> None:
         _train_all(run, options)
     except KeyboardInterrupt:
         sys.exit(f"{parser.prog}: interrupted; see {options.out} for results so far")
-    print(summary(run), f"Wrote {options.out}", sep="\n")
+    print(step_tables.ablation(run), f"Wrote {options.out}", sep="\n")
     if any("error" in result for result in run["results"]):
         sys.exit(1)
 

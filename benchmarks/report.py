@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import chart, tables
+from benchmarks import chart, step_tables, tables
 from benchmarks.grids import int4_tables, topk_tables
 
 _REGION = re.compile(r"(<!-- benchmarks:(\w+) -->\n).*?(<!-- /benchmarks:\2 -->)", re.DOTALL)
@@ -17,7 +17,9 @@ def _load(path: Path) -> tables.Run:
         run = json.loads(path.read_text())
     except ValueError as error:
         raise ValueError(f"{path}: expected JSON: {error}") from None
-    if not isinstance(run, dict) or not {"suite", "workloads"} <= run.keys():
+    if not isinstance(run, dict) or not (
+        {"suite", "workloads"} <= run.keys() or run.get("suite") in step_tables.TABLES
+    ):
         raise ValueError(f"{path}: expected the output of python -m benchmarks")
     return run
 
@@ -35,6 +37,7 @@ def rewrite(page: Path, runs: list[tables.Run]) -> None:
         "model": tables.model(runs),
         "experts": tables.experts(runs),
         "engram": tables.model(runs, "engram"),
+        **step_tables.regions(runs),
         **topk_tables.regions(runs),
         **int4_tables.regions(runs),
     }

@@ -136,7 +136,9 @@ def setups(runs: list[Run]) -> str:
     for number, run in enumerate(runs, 1):
         versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items() if version)
         command = "`" + run["command"].replace("|", r"\|") + "`"
-        body.append([str(number), run["card"], figure(run["copy_bytes_per_s"], 1e9), versions, command, run["date"]])
+        body.append(
+            [str(number), run["card"], figure(run.get("copy_bytes_per_s"), 1e9), versions, command, run["date"]]
+        )
     return markdown(["run", "card", "copy, GB/s", "versions", "command", "date"], body)
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 import nnkit
-from benchmarks import breakdown, example, measure, untuned
+from benchmarks import breakdown, example, measure, step_tables, untuned
 from benchmarks.command import _positive, _save
 from benchmarks.example import PRESETS, Reply, Trainer, decoding, text
 from benchmarks.process import Process
@@ -166,30 +166,6 @@ def _warm_up(options: argparse.Namespace) -> bool:
     return not any("error" in reply for reply in replies)
 
 
-def summary(results: dict[str, Reply]) -> str:
-    """A Markdown table with a column for each contender."""
-    columns = {}
-    for name, result in results.items():
-        step, ours = result.get("step_ms"), results.get("nnkit", {}).get("step_ms")
-        columns[name] = {
-            "ms a step": step,
-            "÷ nnkit's": step and ours and step / ours,
-            "peak, GiB": result.get("peak_bytes") and result["peak_bytes"] / 2**30,
-            "compiling, s": result.get("compile_s"),
-            **{f"loss at step {at + 1}": loss for at, loss in enumerate(result.get("losses", [])) if at in (0, 4)},
-            "ms a token": result.get("token_ms"),
-            "ms a token, in a graph": result.get("graph_token_ms"),
-            "idle, ms": result.get("idle_ms"),
-            "kernels, ms": result.get("kernel_ms"),
-            **{f"{part}, ms": spent for part, spent in result.get("parts_ms", {}).items()},
-        }
-    rows = [["", *columns], ["---"] * (len(columns) + 1)]
-    for label in dict.fromkeys(label for column in columns.values() for label in column):
-        cells = ["" if column.get(label) is None else f"{column[label]:.2f}" for column in columns.values()]
-        rows += [[label, *cells]] if any(cells) else []
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = example.make_parser("training", __doc__, time_limit=480)
     add = parser.add_argument
@@ -211,7 +187,7 @@ def main(argv: list[str] | None = None) -> None:
             _measure(name, run, options)
     except KeyboardInterrupt:
         sys.exit(f"{parser.prog}: interrupted" + (not options.warm_up_only) * f"; see {options.out} for results so far")
-    print(summary(run["results"]), f"Wrote {options.out}", sep="\n")
+    print(step_tables.training(run), f"Wrote {options.out}", sep="\n")
     if any(key.endswith("_failure") for result in run["results"].values() for key in result):
         sys.exit(1)
 

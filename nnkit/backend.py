@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import ParamSpec, TypeVar
@@ -133,6 +134,11 @@ def _tilelang_obstacle(device_type: str, index: int | None) -> str | None:
         return f"the kernels run on Ascend, CUDA and CPU devices, got {device_type}"
     if device_type == "cuda":
         return "the kernels do not run on ROCm" if torch.version.hip else _capability_obstacle(index)
+    if device_type == "npu":
+        # The 950 has also been called 910_95. A name that is not known to be older gets its chance.
+        name = torch.get_device_module("npu").get_device_properties(index).name
+        if re.match(r"Ascend(310|910(?!_95))", name):
+            return f"the kernels need the SIMT unit of an Ascend 950, got {name}"
     return None
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import ablation, breakdown, example, training
+from benchmarks import ablation, breakdown, example, step_tables, training
 from tests.example_runs import shrunk, small_trainer
 
 PARTS = {"mHC", "experts", "routing", "Engram", "Sinkhorn", "AdamW", "clipping", "other"}
@@ -101,7 +101,7 @@ def test_the_ablation_adds_one_part_at_a_time_and_draws_its_json(tmp_path, monke
         ablation.main(f"--preset tiny --steps 2 --seeds 2 --out {out}".split())
     run = json.loads(out.read_text())
     assert len(run["results"]) == 8
-    (plain,), (mhc,), (engram,), (sinkhorn,) = ablation._finished(run).values()
+    (plain,), (mhc,), (engram,), (sinkhorn,) = step_tables.finished_seeds(run).values()
     assert plain["parameters"] < mhc["parameters"] < engram["parameters"] == sinkhorn["parameters"]
     assert mhc["table_parameters"] == 0 < engram["table_parameters"]
     assert engram["losses"][0] == sinkhorn["losses"][0] and engram["held_out"] != sinkhorn["held_out"]

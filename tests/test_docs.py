@@ -34,6 +34,10 @@ def test_links_lead_somewhere():
 
 def test_the_table_of_ops_says_which_have_kernels():
     section = (ROOT / "docs/backends.md").read_text(encoding="utf-8").split("\n## Ops\n")[1].split("\n## ")[0]
-    rows = re.findall(r"^\| (`.*?) \| (.*?) \|", section, re.MULTILINE)
-    listed = {op: kernels != "none" for ops, kernels in rows for op in re.findall(r"`(\w+)`", ops)}
-    assert listed == {op: op in IMPLEMENTED for op in nnkit.ops.__all__}
+    rows = re.findall(r"^\| (`.*?) \| (.*?) \| (.*?) \|", section, re.MULTILINE)
+    listed = {
+        op: tuple(backend for backend, cell in zip(("triton", "tilelang"), cells, strict=True) if cell != "none")
+        for ops, *cells in rows
+        for op in re.findall(r"`(\w+)`", ops)
+    }
+    assert listed == {op: IMPLEMENTED.get(op, ()) for op in nnkit.ops.__all__}

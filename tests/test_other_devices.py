@@ -46,10 +46,12 @@ def test_every_probe_runs_on_a_device_without_float64(report):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("tilelang") is None, reason="needs TileLang")
-def test_opting_in_chooses_tilelang_and_imports_nothing():
+def test_opting_in_chooses_tilelang_on_a_950_and_imports_nothing():
     code = """
-import sys, torch, nnkit
+import sys, types, torch, nnkit
+names = ["Ascend950PR_9589", "Ascend910B4"]
 torch.utils.rename_privateuse1_backend("npu")
-print(nnkit.backend_for("npu"), nnkit.backend_for("cpu"), {"torch_npu", "tilelang"} & set(sys.modules))
+torch.npu = types.SimpleNamespace(get_device_properties=lambda index: types.SimpleNamespace(name=names[index]))
+print(*map(nnkit.backend_for, ["npu:0", "npu:1", "cpu"]), {"torch_npu", "tilelang"} & set(sys.modules))
 """
-    assert output_of(code, NNKIT_NPU_KERNELS="1").split() == ["tilelang", "eager", "set()"]
+    assert output_of(code, NNKIT_NPU_KERNELS="1").split() == ["tilelang", "eager", "eager", "set()"]
