@@ -110,19 +110,19 @@ def run(body: Any, rows: int, split: Split, /, **arguments: Any) -> Any:
             continue
         slots.append((name, slot))
         values.append(value)
-    size = next((slot.size for _, slot in slots if slot.role == "sums"), None)
+    summed = next((slot.size for _, slot in slots if slot.role == "sums"), None)
     if rows == 0:
-        return None if size is None else torch.zeros(1, size, dtype=torch.float32, device=device)
+        return None if summed is None else torch.zeros(1, summed, dtype=torch.float32, device=device)
 
     plan, kernel = _compiled(Variant(body, split, tuple(slots), tuple(constants)), device)
     per_core = plan.dialect.programs_per_core
-    if size is not None:
+    if summed is not None:
         # More programs than are resident at once would only make more sums to add up.
-        per_core = min(per_core, _MOST_SUMMING, max(_SUMS_PER_CORE // (plan.teams * size), 2))
+        per_core = min(per_core, _MOST_SUMMING, max(_SUMS_PER_CORE // (plan.teams * summed), 2))
     programs = min(_cores(device) * per_core, -(-rows // plan.teams))
     sums: Tensor | None = None
-    if size is not None:
-        sums = torch.empty(programs * plan.teams, size, dtype=torch.float32, device=device)
+    if summed is not None:
+        sums = torch.empty(programs * plan.teams, summed, dtype=torch.float32, device=device)
     kernel(programs, *(sums if value is None else value for value in values))
     return sums
 
