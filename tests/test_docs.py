@@ -1,6 +1,11 @@
-"""The docs' code runs, their links lead somewhere, and their table of ops is true."""
+"""The docs' code runs, their commands parse, their links lead somewhere, and their table of ops is true."""
 
+import argparse
+import functools
 import re
+import runpy
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,9 +16,80 @@ from nnkit.ops._kernel import IMPLEMENTED
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "nnkit/kernels/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
+BLOCK = re.compile(r"```(.*?)\n(.*?)```", re.DOTALL)
+MANUALS = {
+    "nnkit": "diagnosing.md",
+    "examples/train_tiny.py": "training.md",
+    "examples/retrofit.py": "retrofit.md",
+    "examples/int4_perplexity.py": "int4.md",
+}
+
+
+def blocks_in(page):
+    return BLOCK.findall(page.read_text(encoding="utf-8"))
+
 
 def python_in(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+    return "\n".join(code for language, code in blocks_in(page) if language == "python")
+
+
+def prose_in(page):
+    return BLOCK.sub("", page.read_text(encoding="utf-8"))
+
+
+def spans_in(page):
+    return re.findall(r"`([^`]+)`", prose_in(page))
+
+
+def commands_in(page):
+    """Each call of one of the repository's programs: its module or script, and its arguments."""
+    shell = "\n".join(code for language, code in blocks_in(page) if language == "sh").replace("\\\n", " ")
+    for line in shell.splitlines() + spans_in(page):
+        line = re.sub(r'make train ARGS="(.*)"', r"python examples/train_tiny.py \1", line)
+        if call := re.search(r"(?:python -m|python|torchrun .*?) ((?:nnkit|benchmarks|tests|examples)\S*)(.*)", line):
+            yield call[1], shlex.split(call[2], comments=True)
+
+
+def source_of(program):
+    path = ROOT / (program if program.endswith(".py") else program.replace(".", "/"))
+    return path / "__main__.py" if path.is_dir() else path.with_suffix(".py")
+
+
+class Parsing(BaseException):
+    """Stops a program as it starts to read its arguments, and carries its parser."""
+
+
+@functools.cache
+def parser_of(program):
+    def stop(parser, *_):
+        raise Parsing(parser)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsing) as stopped:
+        patch.setattr(argparse.ArgumentParser, "parse_args", stop)
+        patch.setattr(sys, "path", [str(ROOT / "examples"), *sys.path])
+        patch.setattr(sys, "excepthook", sys.excepthook)  # `python -m nnkit` resets it.
+        runpy.run_path(str(source_of(program)), run_name="__main__")
+    parser = stopped.value.args[0]
+    parser.allow_abbrev = False
+    for action in actions_of(parser):
+        # The docs name devices and files that this machine need not have.
+        action.type = action.type if action.choices else None
+    return parser
+
+
+def actions_of(parser):
+    for action in parser._actions:
+        yield action
+        if isinstance(action, argparse._SubParsersAction):
+            yield from (inner for command in action.choices.values() for inner in actions_of(command))
+
+
+def flags_of(program):
+    return {flag for action in actions_of(parser_of(program)) for flag in action.option_strings}
+
+
+def flags_in(page):
+    return {flag for span in spans_in(page) if span.startswith("--") for flag in re.findall(r"--[\w-]+", span)}
 
 
 @pytest.mark.parametrize("page", list(filter(python_in, PAGES)), ids=lambda page: page.name)
@@ -21,9 +97,40 @@ def test_the_code_runs(page):
     exec(compile(python_in(page), page, "exec"), {"__name__": "docs"})
 
 
+def test_no_block_escapes_under_another_label():
+    for page in PAGES:
+        assert {language for language, _ in blocks_in(page)} <= {"python", "sh", "text"}, page
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands_in(page))], ids=lambda page: page.name)
+def test_the_commands_parse(page):
+    for program, arguments in commands_in(page):
+        assert source_of(program).exists(), program
+        # The tests' own scripts have no parser.
+        if not program.startswith("tests") and "--help" not in arguments:
+            parser_of(program).parse_args(arguments)
+
+
+def test_flags_in_prose_exist():
+    programs = {program for page in PAGES for program, _ in commands_in(page) if not program.startswith("tests")}
+    known = {flag for program in programs for flag in flags_of(program)}
+    for page in PAGES:
+        assert flags_in(page) <= known, page
+
+
+@pytest.mark.parametrize("program", MANUALS)
+def test_a_programs_page_has_all_its_flags(program):
+    assert flags_of(program) - flags_in(ROOT / "docs" / MANUALS[program]) <= {"-h", "--help"}
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", prose_in(ROOT / "README.md"), re.MULTILINE)
+    assert sorted(ROOT / path for path in listed) == sorted(ROOT.glob("docs/*.md"))
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
-        prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+        prose = prose_in(page)
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
