@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -49,6 +51,22 @@ def test_the_wheel_holds_the_whole_package_and_nothing_beside_it(wheel):
     for package in ("nnkit/functional/", "nnkit/kernels/"):
         assert any(name.startswith(package) and name.endswith(".py") for name in names), package
     assert {path.relative_to(ROOT).as_posix() for path in (ROOT / "nnkit").rglob("*.py")} <= names
+
+
+def test_the_requirements_are_what_the_package_and_the_examples_import():
+    sources = "\n".join(path.read_text() for top in ("nnkit", "examples") for path in (ROOT / top).rglob("*.py"))
+    statement = r"^ *import (\w+)|^ *from (\w+)[\w.]* import |import_module\(\"(\w+)"
+    imported = {"".join(names) for names in re.findall(statement, sources, re.MULTILINE)}
+    own = {"nnkit", *(path.stem for path in (ROOT / "examples").iterdir())}
+    # tokenizers loads only for a caller who passes one of its objects.
+    needed = imported - own - sys.stdlib_module_names - {"tokenizers"}
+
+    def names(requirements):
+        return {re.match(r"[\w-]+", requirement)[0].replace("-", "_") for requirement in requirements}
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [names(listed) for extra, listed in project["optional-dependencies"].items() if extra != "dev"]
+    assert needed == names(project["dependencies"]).union(*extras)
 
 
 def test_the_installed_wheel_trains(wheel, tmp_path):
