@@ -1,23 +1,20 @@
 """Which backend runs an op, and why."""
 
 import contextlib
-import functools
-import importlib.metadata
-import importlib.util
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import ParamSpec, TypeVar
 
 import torch
 
+from nnkit._obstacles import tilelang_obstacle, triton_obstacle
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _KERNEL_BACKENDS = ("triton", "tilelang")
 _BACKENDS = ("auto", "eager", *_KERNEL_BACKENDS)
-_TILELANG_VERSION = "0.1.16"
 _NOT_OPTED_IN = "its kernels have never run on an NPU. Try `python -m nnkit check`, then set NNKIT_NPU_KERNELS=1"
 
 
@@ -120,48 +117,7 @@ def _untraced(function: Callable[P, R]) -> Callable[P, R]:
 
 @_untraced
 def _device_obstacle(backend: str, device_type: str, index: int | None) -> str | None:
-    return (_triton_obstacle if backend == "triton" else _tilelang_obstacle)(device_type, index)
-
-
-@functools.cache
-def _tilelang_obstacle(device_type: str, index: int | None) -> str | None:
-    if importlib.util.find_spec("tilelang") is None:
-        return "TileLang is not installed; nnkit's `tilelang` extra brings it"
-    version = importlib.metadata.version("tilelang")
-    if version.partition("+")[0] != _TILELANG_VERSION:
-        return f"the kernels are written for TileLang {_TILELANG_VERSION}, got {version}"
-    if device_type not in ("npu", "cuda", "cpu"):
-        return f"the kernels run on Ascend, CUDA and CPU devices, got {device_type}"
-    if device_type == "cuda":
-        return "the kernels do not run on ROCm" if torch.version.hip else _capability_obstacle(index)
-    if device_type == "npu":
-        # The 950 has also been called 910_95. A name that is not known to be older gets its chance.
-        name = torch.get_device_module("npu").get_device_properties(index).name
-        if re.match(r"Ascend(310|910(?!_95))", name):
-            return f"the kernels need the SIMT unit of an Ascend 950, got {name}"
-    return None
-
-
-@functools.cache
-def _triton_obstacle(device_type: str, index: int | None) -> str | None:
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    if device_type == "cpu":
-        import triton
-
-        if triton.knobs.runtime.interpret:
-            return None
-        return "CPU tensors need TRITON_INTERPRET=1, set before Python starts"
-    if device_type != "cuda":
-        return f"the kernels run on CUDA and ROCm devices, got {device_type}"
-    return _capability_obstacle(index)
-
-
-def _capability_obstacle(index: int | None) -> str | None:
-    major, minor = torch.cuda.get_device_capability(index)
-    if major < 8:
-        return f"the kernels need compute capability 8.0 or newer, got {major}.{minor}"
-    return None
+    return (triton_obstacle if backend == "triton" else tilelang_obstacle)(device_type, index)
 
 
 _warned: set[str] = set()

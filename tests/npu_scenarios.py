@@ -98,6 +98,8 @@ SCENARIOS = {name: functools.partial(module_as_on_the_cpu, *entry) for name, ent
 
 if __name__ == "__main__":
     torch.cuda, report = GuardedCuda(), {"errors": {}}
+    # As torch_npu's transfer_to_npu does, for programs that were written for CUDA.
+    stand_in_npu.OnNPU.is_cuda = True
     with stand_in_npu.running(), warnings.catch_warnings(record=True, action="always") as caught:
         for name, scenario in SCENARIOS.items():
             torch.manual_seed(0)

@@ -101,10 +101,18 @@ def test_stochastic_rounding_has_the_definitions_noise(monkeypatch):
         (r"asc_syncthreads\(\);", ""),
         (r"asc_sync_wait\(PIPE_MTE2, PIPE_V.*", ""),
         (r"asc_sync_wait\(PIPE_MTE3, PIPE_V.*", ""),
+        (r"asc_sync_wait\(PIPE_V, PIPE_MTE2.*", ""),
         (r"asc_sync_notify\(PIPE_V, PIPE_MTE3.*", ""),
         (r"< 33\)", "< 40)"),
     ],
-    ids=["no barrier", "no wait for a load", "no wait for a store", "no flag", "no mask on the tail"],
+    ids=[
+        "no barrier",
+        "no wait for a load",
+        "no wait for a store",
+        "no wait for the threads",
+        "no flag",
+        "no mask on the tail",
+    ],
 )
 def test_the_stand_in_shows_a_fault(pattern, replacement, monkeypatch):
     def broken(variant):
@@ -113,7 +121,7 @@ def test_the_stand_in_shows_a_fault(pattern, replacement, monkeypatch):
         return kernel.rebuilt_from(re.sub(pattern, replacement, kernel.source)) if is_last else kernel
 
     emulate(monkeypatch, broken)
-    with pytest.raises(AssertionError, match=r"exceeds|nothing sets"):
+    with pytest.raises(AssertionError, match=r"exceeds|nothing sets|nothing waits"):
         assert_matches_definition(CASES["mhc_post"], inputs(*RUNS[2]))
 
 
@@ -182,3 +190,10 @@ def test_a_sparse_gradient_is_declined_before_any_update():
     with pytest.raises(ValueError, match="there is no tilelang kernel for sparse gradients"):
         nnkit.SinkhornOptimizer([dense, sparse], 0.1).step()
     assert (dense == 1).all()
+
+
+def test_a_sublayer_may_run_under_autocast_on_a_cpu():
+    block, x = nnkit.MHCBlock(torch.nn.Linear(72, 72), 72), torch.randn(3, 4, 72)
+    with torch.autocast("cpu", BF16):
+        expected = nnkit.functional.mhc_block(x, block.fn, block.scale, block.base, block.sublayer)
+        torch.testing.assert_close(block(x), expected, rtol=0, atol=2**-6)

@@ -1,5 +1,6 @@
 """The choice of backend, and what is said about it."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import torch
 import nnkit
 from nnkit import backend as selection
 from nnkit import ops
+from nnkit._obstacles import tilelang_obstacle
 
 
 def run_python(code, **environment):
@@ -77,3 +79,23 @@ def test_the_environment_sets_the_backend():
     code = "import torch, nnkit; nnkit.ops.mhc_expand(torch.ones(2))"
     assert "need TRITON_INTERPRET=1" in run_python(code, NNKIT_BACKEND="triton").stderr
     assert "NNKIT_BACKEND: expected one of" in run_python(code, NNKIT_BACKEND="fast").stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "compiler", "reason"),
+    [
+        (None, "g++", "not installed"),
+        ("0.1.9", "g++", "0.1.16, got 0.1.9"),
+        ("0.1.16", "absent", "needs a C++ compiler"),
+    ],
+)
+def test_tilelang_says_what_it_lacks(version, compiler, reason, monkeypatch):
+    def installed(name):
+        if version is None:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return version
+
+    pytest.importorskip("tilelang")
+    monkeypatch.setattr(importlib.metadata, "version", installed)
+    monkeypatch.setattr("tilelang.contrib.cc.get_cplus_compiler", lambda: compiler)
+    assert reason in tilelang_obstacle.__wrapped__("cpu", None)

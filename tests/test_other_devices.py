@@ -46,12 +46,18 @@ def test_every_probe_runs_on_a_device_without_float64(report):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("tilelang") is None, reason="needs TileLang")
-def test_opting_in_chooses_tilelang_on_a_950_and_imports_nothing():
+def test_opting_in_chooses_tilelang_on_a_950_with_its_compiler(tmp_path):
     code = """
-import sys, types, torch, nnkit
-names = ["Ascend950PR_9589", "Ascend910B4"]
+import os, shutil, sys, types, torch, nnkit
+names = ["Ascend950PR_9589", "Ascend950PR_9589", "Ascend910B4"]
 torch.utils.rename_privateuse1_backend("npu")
 torch.npu = types.SimpleNamespace(get_device_properties=lambda index: types.SimpleNamespace(name=names[index]))
-print(*map(nnkit.backend_for, ["npu:0", "npu:1", "cpu"]), {"torch_npu", "tilelang"} & set(sys.modules))
+torch.npu.is_available = lambda: False
+print(nnkit.backend_for("cpu"), "tilelang" in sys.modules, nnkit.backend_for("npu:0"))
+os.mkdir(os.environ["BISHENG_HOME"] + "/bin")
+shutil.copy(sys.executable, os.environ["BISHENG_HOME"] + "/bin/bisheng")
+print(nnkit.backend_for("npu:1"), nnkit.backend_for("npu:2"), "torch_npu" in sys.modules)
 """
-    assert output_of(code, NNKIT_NPU_KERNELS="1").split() == ["tilelang", "eager", "eager", "set()"]
+    result = run_python(code, **UNSET | {"NNKIT_NPU_KERNELS": "1", "BISHENG_HOME": str(tmp_path)})
+    assert result.stdout.split() == ["eager", "False", "eager", "tilelang", "eager", "False"], result.stderr
+    assert "needs CANN's bisheng, and finds none" in result.stderr and "Ascend 950, got Ascend910B4" in result.stderr

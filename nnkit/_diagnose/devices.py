@@ -1,6 +1,7 @@
 """Finds, tries and describes a device of any type."""
 
 import importlib
+import importlib.util
 
 import torch
 
@@ -26,6 +27,8 @@ def find_device(name: str | None) -> torch.device:
             device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         else:
             if name.partition(":")[0] == "npu" and not hasattr(torch, "npu"):
+                if importlib.util.find_spec("torch_npu") is None:
+                    raise ImportError("it needs torch_npu, from nnkit's `npu` extra")
                 importlib.import_module("torch_npu")
             device = torch.device(name)
     except Exception as error:

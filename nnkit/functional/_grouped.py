@@ -17,7 +17,7 @@ _GROUP_LIMIT = 1024
 
 
 def _has_grouped_kernel(rows: Tensor) -> bool:
-    return rows.is_cuda and rows.dtype == torch.bfloat16
+    return rows.device.type == "cuda" and rows.dtype == torch.bfloat16
 
 
 def _suits_grouped_mm(rows: Tensor, other_width: int, ends: Tensor) -> bool:

@@ -35,7 +35,8 @@ def pack_int4(x: Tensor) -> Tensor:
     signed = x.view(_SIGNED[_UNSIGNED.index(x.dtype)]) if x.dtype in _UNSIGNED else x
     fits = (signed >= (0 if x.dtype in _UNSIGNED else -8)) & (signed <= 7)
     message = "x: expected values from -8 to 7"
-    if torch.compiler.is_compiling() or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    on_gpu = x.device.type == "cuda"
+    if torch.compiler.is_compiling() or x.is_meta or (on_gpu and torch.cuda.is_current_stream_capturing()):
         require(fits, message)
     elif not fits.all():
         value = int(signed[~fits][0])

@@ -126,7 +126,7 @@ class EngramTable(nn.Module):
         return Fetch(rows.unsqueeze(-1), self.weight, self.scale)
 
     def prefetch(self, rows: Tensor) -> None:
-        if rows.is_cuda and self.weight.is_cpu:
+        if rows.device.type == "cuda" and self.weight.is_cpu:
             self._prefetch(rows)
 
     @torch._disable_dynamo
@@ -147,7 +147,7 @@ class EngramTable(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         """The rows' contents [..., row_width], on the device of their ids [...]. FP8 comes out as bfloat16."""
-        if rows.is_cuda and self.weight.is_cpu:
+        if rows.device.type == "cuda" and self.weight.is_cpu:
             return self._fetched(rows)
         return engram_lookup(rows.unsqueeze(-1), self.weight, self.scale, self.sparse)
 

@@ -67,7 +67,9 @@ def kernel(
                 for at, argument in enumerate(arguments)
             ]
             first = arguments[0]
-            if first.is_cpu or (first.is_cuda and first.get_device() == torch._C._cuda_getDevice()):
+            # torch_npu's transfer_to_npu makes `is_cuda` true on an NPU, which Triton never gets.
+            is_current = backend == "triton" and first.is_cuda and first.get_device() == torch._C._cuda_getDevice()
+            if is_current or first.is_cpu:
                 launcher(backend)(*dense, *listed)
             else:
                 with _current(first.device):

@@ -57,6 +57,9 @@ def run_steps(
         wide = x.to(compute_dtype(x, fn, scale, base))
         mixed, own_pre, post, comb = call(enter, wide, fn, scale, base, *(() if pre is None else (pre,)))
         y, extra = eager.run_sublayer(sublayer, mixed.to(x.dtype))
+        if backend == "tilelang" and y.is_cpu:
+            # Autocast may have made it 16-bit, which the cpu dialect lacks.
+            y = y.float()
         x = call(update, wide, y, post, comb)[0].to(x.dtype)
         if history is not None:
             history.advance(x, y, post, comb)

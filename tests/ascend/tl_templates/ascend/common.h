@@ -107,7 +107,8 @@ inline void run_threads(int count) {
     if (running[thread]) fault = "threads wait for others that never come", started[thread] = false;
 }
 
-// The two copy pipes work as late as their flags allow, so that a missing flag shows.
+// The two copy pipes work as late as their flags allow, so that a wait that is missing after a copy shows.
+// No copy ever starts too early here. A wait that is missing before one shows only by its flag staying set.
 struct Order {
   enum { COPY, NOTIFY, WAIT } kind;
   pipe_t from, to;
@@ -203,5 +204,7 @@ extern "C" void start_core(int64_t core) { block_idx = core, stand_in::fault = n
 
 extern "C" const char *finish_core() {
   while (stand_in::advance(PIPE_MTE2) || stand_in::advance(PIPE_MTE3)) {}
+  for (int *flag = &stand_in::flags[0][0][0], *end = flag + PIPES * PIPES * 8; flag < end; *flag++ = 0)
+    if (*flag && !stand_in::fault) stand_in::fault = "a flag is set that nothing waits for";
   return stand_in::fault;
 }
