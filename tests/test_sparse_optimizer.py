@@ -3,7 +3,6 @@
 import copy
 import io
 import math
-import pickle
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import nnkit
 from nnkit import SinkhornOptimizer
@@ -154,66 +153,54 @@ def test_resume_is_bit_exact(momentum_dtype, backend, device):
     assert_same_bits([twin, resumed.state_dict()["state"]], [param, unbroken.state_dict()["state"]])
 
 
-def sparse_run(kind):
-    """A table and its optimizer. Of a "bare" embedding, the optimizer cannot know that it is sparse."""
-    if kind == "engram":
-        module = pickle.loads(pickle.dumps(nnkit.Engram(8, 2000, row_width=8, sparse=True).embed))
-    else:
-        module = nn.Embedding(2000, 8, sparse=True)
-    params = nnkit.split_parameters(module)[0] if kind == "split" else module.parameters()
-    return module, SinkhornOptimizer(params, 0.01, momentum=0.7, steps=3)
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_wakes_no_row(tmp_path):
+    def build():
+        embedding = nn.Embedding(2000, 8, sparse=True)
+        return embedding, SinkhornOptimizer(embedding.parameters(), 0.01, momentum=0.7, steps=3)
 
-
-def resumed_through_dcp(kind, convert, folder, planner=None, saved_kind=None, **options):
-    """The weights of a resumed run and of an unbroken one."""
-
-    def train(module, optimizer, steps):
+    def train(embedding, optimizer, steps):
         for step in steps:
-            module.weight.grad = convert(random_grad(module.weight, step))
+            embedding.weight.grad = random_grad(embedding.weight, step)
             optimizer.step()
             optimizer.zero_grad()
 
-    unbroken, resumed, options = sparse_run(saved_kind or kind), sparse_run(kind), StateDictOptions(**options)
+    unbroken, resumed = build(), build()
     train(*unbroken, range(80))
-    dcp.save(dict(zip("mo", get_state_dict(*unbroken, options=options), strict=True)), checkpoint_id=folder)
-    loaded = dict(zip("mo", get_state_dict(*resumed, options=options), strict=True))
-    dcp.load(loaded, checkpoint_id=folder, planner=planner)
-    buffer = resumed[1].state[resumed[0].weight]["momentum_buffer"]
-    set_state_dict(*resumed, model_state_dict=loaded["m"], optim_state_dict=loaded["o"], options=options)
-    assert resumed[1].state[resumed[0].weight]["momentum_buffer"] is buffer
+    dcp.save(dict(zip("mo", get_state_dict(*unbroken), strict=True)), checkpoint_id=tmp_path)
+    loaded = dict(zip("mo", get_state_dict(*resumed), strict=True))
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    set_state_dict(*resumed, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
     for run in (unbroken, resumed):
         train(*run, range(80, 90))
-    return [(module.weight, optimizer.state_dict()["state"]) for module, optimizer in (resumed, unbroken)]
+    torch.testing.assert_close(resumed[0].weight, unbroken[0].weight, rtol=0, atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize("kind", ["engram", "split"])
-@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.to_dense], ids=["sparse", "dense"])
-def test_a_distributed_checkpoint_resumes_bit_for_bit(kind, convert, tmp_path):
-    assert_same_bits(*resumed_through_dcp(kind, convert, tmp_path, flatten_optimizer_state_dict=kind == "split"))
+def test_a_distributed_checkpoint_of_a_dense_table_loads_into_a_sparse_one(tmp_path):
+    def build(sparse):
+        layer = nnkit.Engram(8, 20, row_width=8, sparse=sparse)
+        return layer, SinkhornOptimizer(nnkit.split_parameters(layer)[0], 0.01)
+
+    dense, sparse = build(False), build(True)
+    dense[0].embed.weight.grad = torch.randn(20, 8)
+    dense[1].step()
+    dcp.save(dict(zip("mo", get_state_dict(*dense), strict=True)), checkpoint_id=tmp_path)
+    loaded = dict(zip("mo", get_state_dict(*sparse), strict=True))
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    set_state_dict(*sparse, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
+    assert_same_bits(sparse[1].state_dict()["state"], dense[1].state_dict()["state"])
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint_wakes_no_row(tmp_path):
-    (resumed, _), (unbroken, _) = resumed_through_dcp("bare", torch.clone, tmp_path)
-    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-6)
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_dense_state_loads_partially_for_a_sparse_table(tmp_path):
-    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
-    (resumed, _), (unbroken, _) = resumed_through_dcp("split", torch.Tensor.to_dense, tmp_path, planner, "bare")
-    assert_same_bits(resumed, unbroken)
-
-
-def test_making_a_checkpoints_template_moves_nothing_and_runs_no_dense_step(monkeypatch):
-    module = nnkit.Engram(8, 50, sparse=True, dtype=torch.bfloat16).embed
-    optimizer = SinkhornOptimizer(module.parameters(), 0.1, weight_decay=0.1, stochastic_rounding=True)
-    before = module.weight.detach().clone()
-    monkeypatch.delattr(nnkit.ops, "sinkhorn_update")
-    state = get_state_dict(module, optimizer)[1]["state"]["weight"]
-    assert torch.equal(module.weight, before) and optimizer.param_groups[0]["lr"] == 0.1
-    assert not any(state[field].any() for field in ("momentum_buffer", "row_decay", "row_norm"))
+def test_a_loaded_state_dict_stays_as_it_was():
+    param = nn.Parameter(torch.ones(4, 8))
+    optimizer, param.grad = SinkhornOptimizer([param], 0.01), torch.ones(4, 8)
+    optimizer.step()
+    saved = optimizer.state_dict()
+    before = copy.deepcopy(saved["state"])
+    optimizer.load_state_dict(saved)
+    optimizer.step()
+    assert_same_bits(saved["state"], before)
 
 
 def test_a_row_stops_where_the_dense_step_loses_it():

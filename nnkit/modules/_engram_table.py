@@ -1,6 +1,5 @@
 """Engram's table of rows."""
 
-import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
@@ -21,9 +20,6 @@ _MAX_PREFETCHES = 2
 _INIT_PIECE = 2**24
 # A fresh FP8 table's scales are 2⁻⁸, which puts its codes in the middle of their range.
 _INIT_EXPONENT = -8
-
-# Modules whose `weight` will get sparse gradients. An optimizer needs to know before the first, and sees no modules.
-SPARSE_TABLES: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def _empty(shape: torch.Size | tuple[int, ...], dtype: torch.dtype, device: torch.device, on_host: bool) -> Tensor:
@@ -61,8 +57,6 @@ class EngramTable(nn.Module):
             self.register_buffer("scale", _empty((num_rows, row_width // SCALE_GROUP), torch.uint8, device, on_host))
         else:
             self.weight, self.scale = nn.Parameter(weight), None
-        if isinstance(self, SparseTable):
-            SPARSE_TABLES.add(self)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -110,9 +104,8 @@ class EngramTable(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Tables pickled by the first release have none of these.
         super().__setstate__(state if "fp8" in state else state | {"fp8": False, "scale": None, "_fetches": []})
-        if type(self) in (EngramTable, SparseTable) and self.sparse and not self.fp8:
+        if type(self) is EngramTable and self.sparse and not self.fp8:
             self.__class__ = SparseTable
-            SPARSE_TABLES.add(self)
         for tensor in self._tensors() if self.on_host else ():
             if tensor.is_cpu and not tensor.is_shared() and not can_pin(tensor):
                 tensor.data = host_empty(tensor.shape, tensor.dtype).copy_(tensor.detach())

@@ -9,14 +9,12 @@ from torch.optim.optimizer import ParamsT
 
 from nnkit import ops
 from nnkit.functional import _checks as check
-from nnkit.functional.lookup import list_rows
 from nnkit.functional.sinkhorn import (
     MOMENTUM_DTYPES,
     check_gradient_values,
     check_update_settings,
     check_update_tensors,
 )
-from nnkit.modules._engram_table import SPARSE_TABLES
 from nnkit.modules._shards import first_row, is_distributed, local_part, rows_like
 from nnkit.ops.sinkhorn import select_update, shard_update
 from nnkit.ops.sinkhorn_sparse import LazyMomentum, select_sparse_update, sparse_update
@@ -134,9 +132,6 @@ class SinkhornOptimizer(torch.optim.Optimizer):
             # On the device, so that a replayed CUDA graph draws fresh rounding noise.
             "step": torch.zeros((), device=param.device, dtype=torch.int64),
         }
-        if is_new and not grad.is_sparse and _expects_sparse(param) and not grad.any():
-            # torch.distributed.checkpoint makes the state by a step on dense zeros. It needs no table of scratch.
-            grad = list_rows(grad[:0].clone(), grad.new_empty(0), len(grad))
         rounding_seed = None
         if group["stochastic_rounding"] and param.dtype == torch.bfloat16:
             stream = group["seed"] * _SEED_STRIDE + index * _PARAMETER_STRIDE + first_row(param) * _SHARD_STRIDE
@@ -145,26 +140,27 @@ class SinkhornOptimizer(torch.optim.Optimizer):
         if has_sparse_rows(grad):
             sparse_update(weight, grad, _lazy_momentum(state, param, is_new), **settings, shard=shard)
         else:
-            buffer = local_part(state["momentum_buffer"])
-            if "row_decay" in state:
-                buffer.mul_(local_part(state.pop("row_decay")).unsqueeze(1))
-                del state["row_norm"]
+            buffer = _whole_momentum(state)
             # Coalescing sums repeated elements in a fixed order.
             grad = grad.coalesce().to_dense() if grad.is_sparse else grad
             if shard is None:
                 ops.sinkhorn_update(weight, grad, buffer, **settings)
             else:
-                shard_update(weight, grad, buffer, **settings, shard=shard)
+                # torch.distributed.checkpoint makes the state by such a step. Its rows need no table of scratch.
+                rows = 0 if is_new and not group["lr"] and not grad.any() else len(weight)
+                shard_update(weight[:rows], grad[:rows], buffer[:rows], **settings, shard=shard)
         # An optimizer that an earlier release pickled whole still bears that release's version.
         group["format_version"] = _FORMAT_VERSION
         state["step"] += 1
         self.state[param] = state
 
     def state_dict(self) -> dict[str, Any]:
-        # torch.distributed.checkpoint loads only the fields that a fresh optimizer has. So a table that is known to be
-        # sparse always has all of them, and for any other those of a dense step must stand on their own.
+        # torch.distributed.checkpoint loads only the fields of a dense step, so those must stand on their own.
         for param, state in self.state.items():
-            if "row_decay" in state or (state and _expects_sparse(param)):
+            if "row_decay" in state and is_distributed(param):
+                # That is how shards are saved, so they must lose nothing there. It costs masked rows one rounding.
+                _whole_momentum(state)
+            elif "row_decay" in state:
                 _lazy_momentum(state, param, is_zero=False).shift_decay()
         return super().state_dict()
 
@@ -190,8 +186,13 @@ def _entries(groups: Iterable[dict[str, Any]]) -> list[tuple[dict[str, Any], Any
     return [(group, param) for group in groups for param in group["params"]]
 
 
-def _expects_sparse(param: Tensor) -> bool:
-    return any(getattr(table, "weight", None) is param and table.sparse for table in SPARSE_TABLES)
+def _whole_momentum(state: dict[str, Tensor]) -> Tensor:
+    """This rank's part of the buffer, with the decay that it was owed. The state loses its lazy fields."""
+    buffer = local_part(state["momentum_buffer"])
+    if "row_decay" in state:
+        buffer.mul_(local_part(state.pop("row_decay")).unsqueeze(1))
+        del state["row_norm"]
+    return buffer
 
 
 def _lazy_momentum(state: dict[str, Tensor], param: Tensor, is_zero: bool) -> LazyMomentum:
@@ -248,14 +249,10 @@ def _restored_state(
             lazy = _LAZY_FIELDS if state.keys() & _LAZY_FIELDS else ()
             for field in lazy:
                 check.tensor(f"{name}, {field}", state.get(field), param.shape[:1], dtypes=check.WIDE_FLOATS)
-            # torch.distributed.checkpoint fills the optimizer's own buffer, which a copy would double.
+            # torch.distributed.checkpoint fills a shard's own buffer, which a copy would double.
             buffer = state["momentum_buffer"]
-            if buffer is not current.get(param, {}).get("momentum_buffer"):
+            if not is_distributed(param) or buffer is not current.get(param, {}).get("momentum_buffer"):
                 buffer = sharded.copy_for(param, buffer, name)
             restored[param] = {"momentum_buffer": buffer, "step": state["step"].to(param.device, copy=True)}
             restored[param] |= {field: sharded.copy_for(param, state[field], name) for field in lazy}
-            if lazy and not local_part(restored[param]["row_norm"]).any():
-                # A partial load may have left these blank beside a full buffer, from which they can be rebuilt.
-                del restored[param]["row_decay"], restored[param]["row_norm"]
-                _lazy_momentum(restored[param], param, is_zero=False)
     return restored

@@ -1,12 +1,10 @@
 """Which of a model's parameters suit SinkhornOptimizer."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable
 
 from torch import nn
 
-from nnkit.modules._engram_table import SPARSE_TABLES
 from nnkit.modules.engram import Engram
 
 _NOT_TOKENS = re.compile(r"pos|wpe|type|segment|bias")
@@ -31,7 +29,7 @@ def split_parameters(
         raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
     memories = [module.embed for module in model.modules() if isinstance(module, Engram)]
     owners = _token_tables(model, memories) if tables is None else list(tables)
-    known = Counter(id(param) for module in model.modules() for param in module.parameters(recurse=False))
+    known = {id(param) for param in model.parameters()}
     for owner in owners:
         weight = getattr(owner, "weight", None)
         if weight is None or id(weight) not in known or weight.ndim != 2:
@@ -39,9 +37,6 @@ def split_parameters(
                 f"tables: expected modules of the model with a matrix `weight`, got {type(owner).__name__}"
             )
 
-    # A weight that is tied to a head gets a dense gradient.
-    embeddings = [owner for owner in (*memories, *owners) if isinstance(owner, nn.Embedding)]
-    SPARSE_TABLES.update(each for each in embeddings if each.sparse and known[id(each.weight)] == 1)
     chosen = {id(owner.weight) for owner in (*memories, *owners)}
     trainable = [param for param in model.parameters() if param.requires_grad]
     return [p for p in trainable if id(p) in chosen], [p for p in trainable if id(p) not in chosen]

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import nnkit
+from nnkit.optim import sinkhorn
 from tests.distributed.common import Model, assert_close, optimizers_for, train, whole_state
 from tests.distributed.launch import cases
 
@@ -30,10 +32,11 @@ def restore(run, state, **options):
     set_state_dict(*run, **saved, options=StateDictOptions(**options))
 
 
-@cases("dense_to_one", "sparse_to_one", "sparse_from_one", "sparse_to_the_same")
+@cases("dense_to_one", "sparse_to_one", "dense_from_one", "sparse_to_the_same")
 def scenario_training_continues_from_a_checkpoint(folder, case):
     was_alone, is_alone, sparse = "from_one" in case, "to_one" in case, "sparse" in case
-    unbroken, resumed = build(0, was_alone, sparse), build(1, is_alone, sparse)
+    # A dense table's state also suits a sparse one.
+    unbroken, resumed = build(0, was_alone, sparse), build(1, is_alone, sparse or was_alone)
     train(*unbroken, range(3), alone=was_alone)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         if not was_alone or dist.get_rank() == 0:
@@ -48,6 +51,18 @@ def scenario_training_continues_from_a_checkpoint(folder, case):
     assert_close(whole_state(resumed[0]), whole_state(unbroken[0]), tolerance)
     groups = [[each.state_dict()["param_groups"] for each in run[1]] for run in (resumed, unbroken)]
     assert groups[0] == groups[1]
+
+
+def scenario_a_template_needs_no_scratch_and_is_filled_in_place(folder):
+    run = build(0, alone=False)
+    before, optimizer = copy.deepcopy(whole_state(run[0])), run[1][0]
+    with mock.patch.object(sinkhorn, "shard_update", wraps=sinkhorn.shard_update) as update:
+        state = state_of(run)
+    assert [len(call.args[0]) for call in update.call_args_list] == [0, 0, 0]
+    assert_close(whole_state(run[0]), before, 0)
+    buffers = [each["momentum_buffer"] for each in optimizer.state.values()]
+    restore(run, state)
+    assert all(each["momentum_buffer"] is own for each, own in zip(optimizer.state.values(), buffers, strict=True))
 
 
 def scenario_a_full_state_dict_loads_into_shards(folder):
