@@ -192,6 +192,10 @@ def test_a_distributed_checkpoint_of_a_dense_table_loads_into_a_sparse_one(tmp_p
     assert_same_bits(sparse[1].state_dict()["state"], dense[1].state_dict()["state"])
 
 
+def test_a_search_for_token_embeddings_passes_over_a_sparse_table():
+    assert not any(isinstance(module, nn.Embedding) for module in nnkit.Engram(8, 20, sparse=True).modules())
+
+
 def test_a_loaded_state_dict_stays_as_it_was():
     param = nn.Parameter(torch.ones(4, 8))
     optimizer, param.grad = SinkhornOptimizer([param], 0.01), torch.ones(4, 8)

@@ -148,10 +148,14 @@ class EngramTable(nn.Module):
         return f"{self.num_rows}, {self.row_width}, sparse={self.sparse}, on_host={self.on_host}, fp8={self.fp8}"
 
 
-class SparseTable(EngramTable, nn.Embedding):
-    """DistributedDataParallel expects a sparse gradient only from an `nn.Embedding`."""
+class SparseTable(EngramTable, nn.EmbeddingBag):
+    """DistributedDataParallel expects a sparse gradient only from an `nn.Embedding` or an `nn.EmbeddingBag`.
+
+    This is the second, because models initialise, group and quantise whatever is the first as a table of tokens.
+    """
 
     padding_idx, max_norm, norm_type, scale_grad_by_freq = None, None, 2.0, False
+    mode, include_last_offset = "sum", False
     num_embeddings = property(lambda self: self.num_rows)
     embedding_dim = property(lambda self: self.row_width)
 
