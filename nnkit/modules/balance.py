@@ -1,7 +1,7 @@
 """Balancing a model's experts without a loss, and measuring their load."""
 
 import math
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,15 +46,15 @@ class ExpertLoad(NamedTuple):
 
 @torch.no_grad()
 def balance_experts(
-    model: nn.Module, rate: float = 1e-3, *, group: "ProcessGroup | DeviceMesh | Literal[False] | None" = None
+    model: nn.Module, rate: float = 1e-3, *, group: "ProcessGroup | DeviceMesh | None" = None
 ) -> dict[str, ExpertLoad]:
     """Move each router's selection bias by rate·sign(mean load - load), and start its counts afresh.
 
     Call it once per optimizer step, after the last backward. `model` is a Router or holds some. Returns their
     loads since the last call, by their names in `model.named_modules()`. A `rate` of 0 only measures.
 
-    The loads are first summed over `group`, whose ranks must all make this call. By default those are the ranks of
-    a DistributedDataParallel in `model`, or of a router's mesh if it is sharded. False sums nothing.
+    The loads are first summed over `group`, whose ranks must all make this call. By default, a router that
+    `nnkit.distributed.shard` has sharded sums over its mesh, and any other sums nothing.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
@@ -62,7 +62,7 @@ def balance_experts(
     routers = {name: module for name, module in model.named_modules() if isinstance(module, Router)}
     if not routers:
         raise ValueError(f"model: expected it to hold a Router, got a {type(model).__name__} without one")
-    for ranks, members in _by_ranks(model, list(routers.values()), group).items():
+    for ranks, members in _by_ranks(list(routers.values()), group).items():
         _sum_counts(members, ranks)
 
     # Routers that are alike share their launches.
@@ -86,21 +86,16 @@ def balance_experts(
     return {name: loads[name] for name in routers}
 
 
-def _by_ranks(model: nn.Module, routers: list[Router], group: Any) -> dict[Any, list[Router]]:
+def _by_ranks(routers: list[Router], group: Any) -> dict[Any, list[Router]]:
     """The routers whose loads are summed over each process group or mesh."""
-    if group is False:
-        return {}
     if group is not None:
         if not isinstance(group, (torch.distributed.ProcessGroup, torch.distributed.DeviceMesh)):
-            raise TypeError(f"group: expected a ProcessGroup, a DeviceMesh, None or False, got {type(group).__name__}")
+            raise TypeError(f"group: expected a ProcessGroup, a DeviceMesh or None, got {type(group).__name__}")
         return {group: routers}
-    wrappers = [each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
-    replicated = {module: wrapper.process_group for wrapper in wrappers for module in wrapper.modules()}
     found: dict[Any, list[Router]] = {}
     for router in routers:
-        ranks = replicated.get(router) or router._mesh or getattr(router.weight, "device_mesh", None)
-        if ranks is not None:
-            found.setdefault(ranks, []).append(router)
+        if router._mesh is not None:
+            found.setdefault(router._mesh, []).append(router)
     return found
 
 

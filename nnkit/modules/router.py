@@ -41,7 +41,7 @@ class Router(KeepsFloat32):
     _float32_names = ("e_score_correction_bias",)
     e_score_correction_bias: Tensor | None
     tid2eid: Tensor | None
-    # Set by `nnkit.distributed.shard`. The weight shows its mesh too, but not while FSDP has it gathered.
+    # Set by `nnkit.distributed.shard`: the ranks over which `balance_experts` sums the counts.
     _mesh: Any = None
 
     def __init__(

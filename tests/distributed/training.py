@@ -98,15 +98,15 @@ def scenario_ddp_takes_a_frozen_fp8_table(folder):
     assert layer.wkv.weight.grad.any()
 
 
-@cases("ddp", "fully_shard", "gathered", "group", "mesh", "by_hand", "by_hand_in_ddp")
+@cases("gathered", "group", "mesh", "by_hand", "by_hand_in_ddp", "by_hand_in_fully_shard")
 def scenario_loads_are_summed_once(folder, case):
     model, x = nn.Sequential(nnkit.MoE(8, 8, 3, 1), nnkit.MoE(8, 8, 5, 2)), torch.randn(9, 8)
     reference = copy.deepcopy(model)
     reference(x.repeat(2, 1)).sum().backward()
     expected = [load.counts for load in nnkit.balance_experts(reference).values()]
     outer = nn.parallel.DistributedDataParallel(model) if "ddp" in case else model
-    if case in ("fully_shard", "gathered"):
-        (fully_shard if case == "fully_shard" else nnkit.distributed.shard)(model, mesh=mesh())
+    if case in ("by_hand_in_fully_shard", "gathered"):
+        (nnkit.distributed.shard if case == "gathered" else fully_shard)(model, mesh=mesh())
     for step in range(2):
         outer(own_share(x, step)).sum().backward()
     if case == "gathered":
@@ -116,15 +116,15 @@ def scenario_loads_are_summed_once(folder, case):
         dist.all_reduce(layer.gate.expert_counts)
     with collectives() as seen:
         loads = nnkit.balance_experts(outer, group={"group": dist.group.WORLD, "mesh": mesh()}.get(case))
-    assert seen == ([] if case == "by_hand" else [("allreduce_", 8 * (3 + 5))])
-    repeats = dist.get_world_size() if case == "by_hand_in_ddp" else 1
-    assert_close([load.counts for load in loads.values()], [counts * repeats for counts in expected])
+    assert seen == ([] if "by_hand" in case else [("allreduce_", 8 * (3 + 5))])
+    assert_close([load.counts for load in loads.values()], expected)
     assert_close(list(model.buffers()), list(reference.buffers()))
 
 
-def scenario_loads_can_stay_local(folder):
+def scenario_loads_stay_local_under_ddp(folder):
     model = nn.parallel.DistributedDataParallel(nnkit.Router(8, 3, 1))
     model(torch.randn(5, 8)).weights.sum().backward()
     with pytest.raises(TypeError, match="group: expected a ProcessGroup"):
         nnkit.balance_experts(model, group="world")
-    assert nnkit.balance_experts(model, group=False)["module"].counts.sum() == 5
+    if dist.get_rank() == 0:
+        assert nnkit.balance_experts(model, 0)["module"].counts.sum() == 5
