@@ -29,7 +29,7 @@ def clip_grad_norm_(
     A sparse gradient counts as its dense form would, and is left coalesced.
 
     A DTensor counts whole, so every rank of its mesh must call this. Any other tensor is taken to be the same on all
-    of them. The norm is a plain tensor.
+    of them. If there is a DTensor, the norm is a replicated DTensor too.
     """
     max_norm, norm_type = _number("max_norm", max_norm), _number("norm_type", norm_type)
     if not max_norm >= 0:
@@ -65,7 +65,11 @@ def clip_grad_norm_(
         for param, (indices, sums) in merged.items():
             sums *= factor.to(sums.device)
             param.grad.copy_(sparse_tensor(indices, sums.to(param.grad.dtype), param.shape, coalesced=True))
-    return total
+    if not layouts:
+        return total
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(total, next(iter(layouts))[0])
 
 
 def _norm_over(norm: Tensor, norm_type: float, mesh: Any, dims: tuple[int, ...]) -> Tensor:

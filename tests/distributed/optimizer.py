@@ -155,8 +155,8 @@ def scenario_clipping_takes_any_mix(folder, case):
     for param, grad in zip(plain + mixed, grads + own, strict=True):
         param.grad = grad
     norm = nnkit.clip_grad_norm_(mixed, 0.5, case)
-    assert type(norm) is torch.Tensor
-    assert_close(norm, nn.utils.clip_grad_norm_(plain, 0.5, case), 1e-5)
+    assert norm.item() == norm.full_tensor().item()
+    assert_close(norm.to_local(), nn.utils.clip_grad_norm_(plain, 0.5, case), 1e-5)
     assert_close([whole_gradient(param) for param in mixed], grads, 1e-5)
     if dist.get_rank() == 1:
         mixed[0].grad.to_local()[0, 0] = torch.nan
