@@ -148,7 +148,7 @@ class EngramTable(nn.Module):
         return f"{self.num_rows}, {self.row_width}, sparse={self.sparse}, on_host={self.on_host}, fp8={self.fp8}"
 
 
-class SparseTable(EngramTable, nn.EmbeddingBag):
+class SparseTable(EngramTable, nn.EmbeddingBag):  # type: ignore[misc]
     """DistributedDataParallel expects a sparse gradient only from an `nn.Embedding` or an `nn.EmbeddingBag`.
 
     This is the second, because models initialise, group and quantise whatever is the first as a table of tokens.
