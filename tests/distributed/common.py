@@ -91,8 +91,8 @@ def train(model, optimizers, steps, *, alone=False, micro_batches=1):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        loads = nnkit.balance_experts(model, 0.01)
-        history.append((total, norm, [load.counts for load in loads.values()]))
+        loads = nnkit.balance_experts(model, 0.01, group=getattr(model, "process_group", None))
+        history.append((total, whole(norm), [load.counts for load in loads.values()]))
     return history
 
 
