@@ -4,7 +4,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import load, store
+from nnkit.kernels.triton.device import INTERPRETED, load, store
 from nnkit.kernels.triton.launch import Tile, cdiv, loop_count, power_of_two
 
 
@@ -24,7 +24,8 @@ def own_sums(
 def launch_over_sums(kernel: triton.JITFunction, partials: Tensor, *arguments: object) -> None:
     """Launch a kernel that starts with `own_sums` of partials [count, ...]."""
     width = partials.shape[1:].numel()
-    columns = min(max(power_of_two(width) // 256, 16), 512)
+    # The interpreter's time goes by programs, so it takes few.
+    columns = min(max(power_of_two(width) // (2 if INTERPRETED else 256), 16), 512)
     # Narrow partials come in long stacks and occupy few programs, so those take more rows at a time.
     tile = Tile(512, columns, 8) if columns == 16 else Tile(2048 // columns, columns)
     kernel[(cdiv(width, columns),)](partials, loop_count(partials.shape[0]), *arguments, WIDTH=width, **tile.options())
