@@ -118,6 +118,9 @@ def main(name):
             # It has every kernel with a matrix product, and these are the extremes of their shared memory.
             variants["float32"] = (torch.float32, shape.sizes)
             variants["8 streams"] = (torch.float16, shape.sizes | {"streams": 8, "width": 72})
+        if case.name == "mhc_multilayer_recompute" and name != "sm_90":
+            # Its layers are unrolled, and ten are long to compile. Only sm_90's registers are judged.
+            variants = {"tuned": (shape.dtype, shape.sizes | {"layers": 2})}
         if case.name == "engram_lookup":
             variants = {"tuned": (shape.dtype, shape.sizes | {"num_rows": 9})}
         if case.name in ("silu_and_mul_quant", "dequantize"):

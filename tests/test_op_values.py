@@ -84,6 +84,11 @@ def test_zero_tokens(case, lead, backend, device):
     assert all((grad == 0).all() for grad in result.grads)
 
 
+def projects_in_torch(case, backend):
+    """A library's matrix product sums in an order that follows the batch and the strides."""
+    return backend == "tilelang" and case.tf32
+
+
 def every_other_element(tensor):
     return torch.stack([tensor, tensor], -1)[..., 1]
 
@@ -102,7 +107,7 @@ def misaligned(tensor):
 def test_any_strides(case, layout, backend, device):
     arguments = example(case, device, (2, 3))
     result = assert_matches_definition(case, arguments, copy=layout)
-    if backend in IMPLEMENTED.get(case.name, ()):
+    if backend in IMPLEMENTED.get(case.name, ()) and not projects_in_torch(case, backend):
         assert_same_bits(result.tensors, run(case, case.op, arguments).tensors)
 
 
@@ -122,7 +127,7 @@ def test_a_broadcast_gradient(case, backend, device):
 
 @cases_where(lambda case: case.name in IMPLEMENTED and case.per_token and case.batch_independent)
 def test_a_tokens_bits_do_not_depend_on_its_batch(case, kernel_backend, device):
-    if kernel_backend == "tilelang" and case.tf32:
+    if projects_in_torch(case, kernel_backend):
         pytest.skip("the projection is torch's matrix product")
     tokens = 4096 if device.type == "cuda" else 70
     sizes = case.example | ({"width": 1032 if device.type == "cuda" else 264} if "width" in case.example else {})
