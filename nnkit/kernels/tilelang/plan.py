@@ -29,8 +29,8 @@ class Dialect(NamedTuple):
 DIALECTS = {
     # 512 threads have 64 registers each.
     "npu": Dialect("ascend", 512, 8, 0, limits.SIMT_BUFFER_BYTES, 1, limits.COPY_ALIGNMENT),
-    # The shared memory of the smallest cards.
-    "cuda": Dialect("cuda", 256, 32, 16, 99 * 1024, 16),
+    # The smallest cards have 99 KiB of shared memory.
+    "cuda": Dialect("cuda", 256, 32, 16, 96 * 1024, 16),
     "cpu": Dialect("cpu", 1, 1, 0, 0, 1),
 }
 
