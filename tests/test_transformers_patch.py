@@ -90,7 +90,11 @@ def test_base_models_and_wrappers(family):
 
 @every_family
 def test_copies_stay_patched(family):
-    model, ids = patch(tiny(family)), tokens()
+    model, ids = tiny(family), tokens()
+    # accelerate leaves this behind when it removes its hooks.
+    for module in model.get_decoder().layers[1].modules():
+        module.forward = module.forward
+    patch(model)
     for copied in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert patched_in(copied) == patched_in(model)
         assert torch.equal(logits(copied, ids), logits(model, ids))

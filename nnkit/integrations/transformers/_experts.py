@@ -87,7 +87,10 @@ class Experts(Part):
     """Does not ask the config for an implementation: other models may share that."""
 
     _obstacle = staticmethod(_formula_obstacle)
-    forward = _forward
+
+    # Not an alias: an instance that keeps its own bound forward, as after offloading, is pickled by this name.
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return _forward(self, hidden_states, top_k_index, top_k_weights)
 
 
 def register() -> None:
