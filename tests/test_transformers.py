@@ -77,6 +77,7 @@ def test_the_kernels_run_and_agree(family, triton_backend, device, calls):
     [
         ("deepseek_v4", {"scoring_func": "sigmoid", "mlp_bias": True, "layer_types": ["sliding_attention"] * 2}),
         ("glm5_next", {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "hc_mult": 2}),
+        ("deepseek_v4", {"hc_sinkhorn_iters": 0}),
     ],
 )
 def test_other_settings_agree(family, settings):

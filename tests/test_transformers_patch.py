@@ -213,6 +213,7 @@ def with_other_experts():
     [
         (functools.partial(deepseek_v4, hidden_act="gelu"), "layers.0.mlp.experts", "activation is SiLU, got GELU"),
         (functools.partial(deepseek_v4, scoring_func="relu6"), "layers.0.mlp.gate", "sigmoid, got ReLU6"),
+        (functools.partial(deepseek_v4, routed_scaling_factor=0.0), "layers.1.mlp.gate", "route_scale"),
         (functools.partial(glm5_next, swiglu_limit=0.0), "language_model.layers.0.mlp", "finite limit, got 0.0"),
         (functools.partial(glm5_next, routed_scaling_factor=-1.0), "language_model.layers.1.mlp.gate", "route_scale"),
         (with_subclass, "layers.1.ffn_hc", "Halved.*it is a subclass"),

@@ -9,6 +9,7 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as original
 
 from nnkit import ops
 from nnkit.functional._precision import no_autocast
+from nnkit.functional.routing import check_routing_settings
 from nnkit.integrations.transformers._experts import Experts
 from nnkit.integrations.transformers._indexer import Indexer
 from nnkit.integrations.transformers._mhc import HyperConnection, as_keywords, layer_defaults, norm_eps, run_blocks
@@ -51,7 +52,14 @@ class _Router(Part):
     @staticmethod
     def _obstacle(module: Any) -> str | None:
         kind = type(module.score_fn)
-        return None if kind in _SCORING else f"the kernels score by sqrtsoftplus or sigmoid, got {kind.__name__}"
+        if kind not in _SCORING:
+            return f"the kernels score by sqrtsoftplus or sigmoid, got {kind.__name__}"
+        try:
+            scale = module.routed_scaling_factor
+            check_routing_settings(module.num_experts, module.top_k, _SCORING[kind], scale, True, 1, None)
+        except (TypeError, ValueError) as error:
+            return str(error)
+        return None
 
     def _route(self: Any, hidden_states: Tensor, **choice: Any) -> tuple[Tensor, Tensor, Tensor]:
         logits = router_logits(hidden_states.reshape(-1, self.hidden_dim), self.weight)

@@ -21,7 +21,8 @@ def norm_eps(module: Any) -> float:
 
 
 def _settings(connection: Any) -> tuple[int, float, float]:
-    return connection.hc_sinkhorn_iters, connection.hc_eps, norm_eps(connection)
+    # transformers runs the first round even when asked for none.
+    return max(connection.hc_sinkhorn_iters, 1), connection.hc_eps, norm_eps(connection)
 
 
 class HyperConnection(Part):
