@@ -58,6 +58,7 @@ def test_only_the_classes_of_this_instance_change(family):
         assert module is same and isinstance(module, kind) and type(module).__name__ == kind.__name__
     kinds = {name.rpartition(".")[2] for name in patched_in(model)}
     assert kinds >= {"0", "attn_hc", "ffn_hc", "gate", "experts", "shared_experts", "indexer"}
+    assert ("q_b_norm" in kinds) == (family == "deepseek_v4")
     assert model.config == config and model.get_experts_implementation() == sibling.get_experts_implementation()
     assert "nnkit" not in model.get_experts_implementation().values()
     assert not patched_in(sibling) and not patched_in(type(model)(model.config))
