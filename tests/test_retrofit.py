@@ -114,6 +114,8 @@ def test_a_trained_model_is_causal_ignores_padding_generates_and_reloads(device)
     torch.testing.assert_close(model(ids[:, :5]).logits, logits[:, :5], atol=1e-4, rtol=0)
     padded = model(ids, attention_mask=(torch.arange(8, device=device) >= 3).expand(2, -1)).logits
     torch.testing.assert_close(padded[:, 3:], model(ids[:, 3:]).logits, atol=1e-4, rtol=0)
+    padding = (torch.arange(8, device=device) >= 3).expand(2, -1)
+    torch.testing.assert_close(model.lm_head(model.model(ids, padding).last_hidden_state), padded)
     generated = model.generate(ids[:, :6], max_new_tokens=2, do_sample=False)
     assert torch.equal(generated[:, 6:], model(generated).logits[:, 5:7].argmax(-1))
 
@@ -128,6 +130,13 @@ def test_a_trained_model_is_causal_ignores_padding_generates_and_reloads(device)
         model(inputs_embeds=model.get_input_embeddings()(ids))
     with pytest.raises(ValueError, match="expected layers like"):
         retrofit(model)
+
+
+def test_a_model_that_names_a_cache_can_still_be_saved():
+    model = build("gemma2")
+    model.generation_config.cache_implementation = "hybrid"
+    retrofit(model, table_size=50)
+    model.save_pretrained("model")
 
 
 def test_every_parameter_trains_and_the_streams_separate(run, monkeypatch):

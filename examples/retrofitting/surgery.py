@@ -57,6 +57,8 @@ def retrofit(
         layers[index] = stand_in
     model.base_model.register_forward_pre_hook(_start_pass, with_kwargs=True)
     model.config.use_cache = model.generation_config.use_cache = False
+    # Gemma 2 names one, and transformers refuses to save that beside use_cache=False.
+    model.generation_config.cache_implementation = None
     model.train(model.training)
     return [param for param in model.parameters() if param not in pretrained]
 
@@ -95,12 +97,13 @@ class Branch(nn.ModuleDict):
         return x
 
 
-def _start_pass(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _start_pass(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """transformers hands unknown keywords down to every layer, so a pass carries its notes and modules keep none."""
-    input_ids, mask = args[0] if args else kwargs.get("input_ids"), kwargs.get("attention_mask")
+    given = dict(zip(inspect.signature(base.forward).parameters, args, strict=False)) | kwargs if args else kwargs
+    input_ids, mask = given.get("input_ids"), given.get("attention_mask")
     if input_ids is None:
         raise ValueError("input_ids: expected token ids, which Engram hashes, got None")
-    if kwargs.get("use_cache") or any(kwargs.get(name) is not None for name in ("past_key_values", "cache")):
+    if given.get("use_cache") or any(given.get(name) is not None for name in ("past_key_values", "cache")):
         raise ValueError("use_cache: expected False and no cache, since Engram needs the earlier tokens too")
     return args, {**kwargs, "notes": {"input_ids": input_ids, "mask": mask, "calls": []}}
 
