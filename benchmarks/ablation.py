@@ -42,7 +42,7 @@ _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_tes
 
 
 def library_text(preset: str) -> bytes:
-    """Python's whole standard library, so that no run sees its text twice. The tiny preset takes the top level."""
+    """Python's whole standard library, so that a run is well short of one pass. The tiny preset takes the top level."""
     if preset == "tiny":
         return text.load_text([])
     paths = []
