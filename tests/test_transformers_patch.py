@@ -58,6 +58,7 @@ def test_only_the_classes_of_this_instance_change(family):
         assert module is same and isinstance(module, kind) and type(module).__name__ == kind.__name__
     kinds = {name.rpartition(".")[2] for name in patched_in(model)}
     assert kinds >= {"0", "attn_hc", "ffn_hc", "gate", "experts", "shared_experts", "indexer"}
+    assert ("q_b_norm" in kinds) == (family == "deepseek_v4")
     assert model.config == config and model.get_experts_implementation() == sibling.get_experts_implementation()
     assert "nnkit" not in model.get_experts_implementation().values()
     assert not patched_in(sibling) and not patched_in(type(model)(model.config))
@@ -90,7 +91,11 @@ def test_base_models_and_wrappers(family):
 
 @every_family
 def test_copies_stay_patched(family):
-    model, ids = patch(tiny(family)), tokens()
+    model, ids = tiny(family), tokens()
+    # accelerate leaves this behind when it removes its hooks.
+    for module in model.get_decoder().layers[1].modules():
+        module.forward = module.forward
+    patch(model)
     for copied in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert patched_in(copied) == patched_in(model)
         assert torch.equal(logits(copied, ids), logits(model, ids))
@@ -209,6 +214,7 @@ def with_other_experts():
     [
         (functools.partial(deepseek_v4, hidden_act="gelu"), "layers.0.mlp.experts", "activation is SiLU, got GELU"),
         (functools.partial(deepseek_v4, scoring_func="relu6"), "layers.0.mlp.gate", "sigmoid, got ReLU6"),
+        (functools.partial(deepseek_v4, routed_scaling_factor=0.0), "layers.1.mlp.gate", "route_scale"),
         (functools.partial(glm5_next, swiglu_limit=0.0), "language_model.layers.0.mlp", "finite limit, got 0.0"),
         (functools.partial(glm5_next, routed_scaling_factor=-1.0), "language_model.layers.1.mlp.gate", "route_scale"),
         (with_subclass, "layers.1.ffn_hc", "Halved.*it is a subclass"),
