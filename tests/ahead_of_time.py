@@ -3,6 +3,7 @@
     python -m tests.ahead_of_time sm_90
 
 It runs the real launchers on meta tensors with a stand-in driver, so it compiles what a GPU would get.
+`--quick` leaves out the variants that are longest to compile.
 """
 
 import functools
@@ -94,7 +95,7 @@ def trace_large_tables(count):
     sinkhorn.descend("triton", table, row_scale, *rule, ids, ids)
 
 
-def main(name):
+def main(name, extremes):
     compiled, report = compile_instead_of_launching(name), []
 
     def record(op, variant, run, warm_ups):
@@ -114,7 +115,7 @@ def main(name):
             else Shape(0, case.example | ({"width": 4096} if "width" in case.example else {}))
         )
         variants = {"tuned": (shape.dtype, shape.sizes)}
-        if case.name == "mhc_stack":
+        if case.name == "mhc_stack" and extremes:
             # It has every kernel with a matrix product, and these are the extremes of their shared memory.
             variants["float32"] = (torch.float32, shape.sizes)
             variants["8 streams"] = (torch.float16, shape.sizes | {"streams": 8, "width": 72})
@@ -147,4 +148,4 @@ def main(name):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], extremes="--quick" not in sys.argv)

@@ -2,6 +2,8 @@
 
 import contextlib
 import fcntl
+import functools
+import gc
 import importlib.util
 import os
 import sys
@@ -57,11 +59,20 @@ def _quicker_interpreter():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    # It also builds a table of all dtypes for each value.
+    look_up, remembered = interpreter._get_np_dtype, functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda dtype: (remembered if type(dtype) is interpreter.tl.dtype else look_up)(dtype)
 
 
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+def pytest_collection_finish():
+    # The interpreter and the compilers make objects by the million, and each full collection would walk all of torch.
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_collection_modifyitems(items):

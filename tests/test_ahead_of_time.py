@@ -20,6 +20,8 @@ ROOT = Path(__file__).parents[1]
 def test_kernels_compile(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.ahead_of_time", target]
+    # The extremes of shared memory take a third of the time. sm_80's tiles are also gfx942's, and sm_90's run on a GPU.
+    command += ["--quick"] if target != "sm_80" and os.environ.get("HYPOTHESIS_PROFILE") != "thorough" else []
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     assert "FP_FUSION" not in done.stderr, "a launch leaves enable_fp_fusion unset"
