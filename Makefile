@@ -23,5 +23,5 @@ lint: .venv-test/installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("nnkit needs Python 3.11 or newer: make PYTHON=python3.11")'
 	rm -rf $(@D)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --no-compile $(TORCH) --editable ".$(EXTRAS)"
+	$(@D)/bin/python -m pip install $(TORCH) --editable ".$(EXTRAS)"
 	touch $@
