@@ -32,6 +32,7 @@ def memcheck(*arguments):
     )
 
 
+@pytest.mark.tilelang
 @pytest.mark.parametrize("backend", KERNEL_NAMES)
 def test_every_kernel_is_clean(backend):
     pytest.importorskip(backend)

@@ -29,6 +29,9 @@ def test_more_than_2_to_the_31_elements(case, kernel_backend, device):
     if "layers" in sizes:
         # Each layer takes about 20 GB more.
         sizes["layers"] = 1
+    if "blocks" in sizes and kernel_backend == "tilelang":
+        # As does each unfused block, and two would take 71 GiB.
+        sizes["blocks"] = 1
     arguments = case.inputs(Maker((case.many_tokens + tail,), torch.bfloat16, device), **sizes)
     own = [name for name in case.per_token if name in arguments]
 

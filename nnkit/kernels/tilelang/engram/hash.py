@@ -33,15 +33,17 @@ def _write_rows(
     ngram = int(window.shape[0])
     columns = (ngram - 1) * heads
     for layer in T.serial(T.cast(layers, "int32")):
-        # Unsigned, because a signed product may not overflow in C++.
-        mixed = filled(1, T.uint64(0), "uint64")
+        # Stored signed: TileLang takes a cast from unsigned to be positive, and would drop the test of `rest` below.
+        mixed = filled(1, T.int64(0), "int64")
         for back in T.unroll(ngram):
-            mixed[0] = mixed[0] ^ (T.cast(window[back], "uint64") * T.cast(multipliers[layer * ngram + back], "uint64"))
+            # Unsigned, because a signed product may not overflow in C++.
+            product = T.cast(window[back], "uint64") * T.cast(multipliers[layer * ngram + back], "uint64")
+            mixed[0] = mixed[0] ^ _long(product)
             if back > 0:
                 for head in team.columns(heads):
                     column = (back - 1) * heads + head
                     size = T.max(_long(sizes[layer * columns + column]), 1)
-                    rest = T.truncmod(_long(mixed[0]), size)
+                    rest = T.truncmod(mixed[0], size)
                     row = T.Select(rest < 0, rest + size, rest) + _long(offsets[layer * columns + column])
                     out[(_long(layer) * tokens + team.row) * columns + column] = row
 
