@@ -230,6 +230,20 @@ def test_compiles_with_arguments_extras_and_other_layers(settings, backend, devi
     assert_agree(*(with_gradients(each(x, [{}] * 4, return_extras=True)[:-1], x, stack) for each in (compiled, stack)))
 
 
+def test_inductor_never_spells_out_a_chain_of_kernels(triton_backend, device, monkeypatch):
+    """That text is exponential in the depth, and torch 2.11 would never finish it for ten layers."""
+    from torch._inductor import ir, lowering
+
+    # It is worded on first meeting an op, which another test may have compiled.
+    for op in [op for op in lowering.lowerings if getattr(op, "namespace", None) == "nnkit"]:
+        monkeypatch.delitem(lowering.lowerings, op)
+    monkeypatch.setattr(ir.ExternKernel, "__str__", lambda self: pytest.fail("a kernel's history was spelt out"))
+    stack, x = nnkit.MHCStack(lively_block(nn.Identity(), WIDTH, device) for _ in range(2)), streams(device)
+    torch.compiler.reset()
+    with torch.no_grad(), torch.compiler.config.patch(force_disable_caches=True):
+        assert_same_bits(torch.compile(stack, fullgraph=True)(x), stack(x))
+
+
 def test_mistakes_are_refused_before_a_layer_runs():
     layers, x = blocks(2, "cpu"), streams("cpu")
     stack, pair = nnkit.MHCStack(layers), nn.Sequential(*copy.deepcopy(layers))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from nnkit import backend as _backend
+from nnkit.ops._inductor import shorten_operator_log
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -85,7 +86,12 @@ def kernel(
         schema = "(str backend, " + torch.library.infer_schema(allocate, mutates_args=mutates)[1:]
         qualified_name = f"nnkit::{module.partition('.')[0]}_{name}"
         custom_op = torch.library.custom_op(qualified_name, launch, mutates_args=mutates, schema=schema)
-        custom_op.register_fake(lambda backend, *arguments: allocate_from(*arguments))
+
+        @custom_op.register_fake
+        def trace(backend: str, *arguments: Any) -> Any:
+            # Only now, because importing the compiler takes seconds.
+            shorten_operator_log()
+            return allocate_from(*arguments)
 
         def run(backend: str, *arguments: Any) -> Any:
             # The dispatcher would triple the cost of a call, so only what needs it goes through it.
