@@ -6,7 +6,15 @@ import torch
 from nnkit.ops._kernel import IMPLEMENTED
 from tests.cases import CASES
 from tests.cases.case import Maker
-from tests.harness import assert_matches_definition, assert_same_bits, cases_where, leaves, map_tensors, tensors_in
+from tests.harness import (
+    assert_matches_definition,
+    assert_same_bits,
+    cases_where,
+    leaves,
+    map_tensors,
+    projects_in_torch,
+    tensors_in,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -25,13 +33,12 @@ def test_model_widths(case, width, kernel_backend, device):
 @pytest.mark.large
 @cases_where(lambda case: case in WIDE_CASES and case.per_token and case.batch_independent)
 def test_more_than_2_to_the_31_elements(case, kernel_backend, device):
+    if projects_in_torch(case, kernel_backend):
+        pytest.skip("the projection is torch's matrix product")
     sizes, tail = (case.shapes[0].sizes if case.shapes else case.example) | {"width": 4096}, 64
     if "layers" in sizes:
         # Each layer takes about 20 GB more.
         sizes["layers"] = 1
-    if "blocks" in sizes and kernel_backend == "tilelang":
-        # As does each unfused block, and two would take 71 GiB.
-        sizes["blocks"] = 1
     arguments = case.inputs(Maker((case.many_tokens + tail,), torch.bfloat16, device), **sizes)
     own = [name for name in case.per_token if name in arguments]
 

@@ -21,6 +21,7 @@ from tests.harness import (
     example,
     kernel_cases,
     map_tensors,
+    projects_in_torch,
     run,
     tensors_in,
 )
@@ -82,11 +83,6 @@ def test_rows_wider_than_any_tile(case, kernel_backend, device):
 def test_zero_tokens(case, lead, backend, device):
     result = assert_matches_definition(case, example(case, device, lead))
     assert all((grad == 0).all() for grad in result.grads)
-
-
-def projects_in_torch(case, backend):
-    """A library's matrix product sums in an order that follows the batch and the strides."""
-    return backend == "tilelang" and case.tf32
 
 
 def every_other_element(tensor):
