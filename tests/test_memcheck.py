@@ -16,7 +16,7 @@ from tests.kernel_names import KERNEL_NAMES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs CUDA's tools")]
 
-PROCESSES = 6
+PROCESSES, ROOT = 6, Path(__file__).parents[1]
 
 
 def memcheck(*arguments):
@@ -24,12 +24,16 @@ def memcheck(*arguments):
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     command = ["compute-sanitizer", "--tool=memcheck", "--target-processes=application-only", "--error-exitcode=1"]
     return subprocess.run(
-        [*command, sys.executable, *arguments],
-        cwd=Path(__file__).parents[1],
-        env=environment,
-        capture_output=True,
-        text=True,
+        [*command, sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900
     )
+
+
+def check_ops(backend, names):
+    arguments = ["-m", "tests.memcheck", backend, *names]
+    if backend == "tilelang":
+        # Fills TileLang's cache, so that its compilers need not run under the sanitizer.
+        subprocess.run([sys.executable, *arguments], cwd=ROOT, check=True)
+    return memcheck(*arguments)
 
 
 @pytest.mark.tilelang
@@ -39,7 +43,7 @@ def test_every_kernel_is_clean(backend):
     names = [op for op, backends in IMPLEMENTED.items() if backend in backends]
     names += ["large_tables"] if backend == "triton" else []
     with ThreadPoolExecutor(PROCESSES) as pool:
-        runs = pool.map(lambda at: memcheck("-m", "tests.memcheck", backend, *names[at::PROCESSES]), range(PROCESSES))
+        runs = pool.map(lambda at: check_ops(backend, names[at::PROCESSES]), range(PROCESSES))
     launched = set()
     for done in runs:
         assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, (
