@@ -14,7 +14,7 @@ from nnkit.integrations.transformers._experts import Experts
 from nnkit.integrations.transformers._indexer import Indexer
 from nnkit.integrations.transformers._mhc import HyperConnection, as_keywords, layer_defaults, norm_eps, run_blocks
 from nnkit.integrations.transformers._part import Part
-from nnkit.integrations.transformers._swiglu import activation_obstacle, feed_forward, limit_obstacle
+from nnkit.integrations.transformers._swiglu import MLP
 from nnkit.ops.router_logits import router_logits
 
 _DEFAULTS = layer_defaults(original.DeepseekV4DecoderLayer)
@@ -83,13 +83,8 @@ class DeepseekV4Experts(Experts, original.DeepseekV4Experts):
     pass
 
 
-class DeepseekV4MLP(Part, original.DeepseekV4MLP):
-    @staticmethod
-    def _obstacle(module: Any) -> str | None:
-        return activation_obstacle(module.act_fn) or limit_obstacle(module.limit)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return feed_forward(self, x, self.limit)
+class DeepseekV4MLP(MLP, original.DeepseekV4MLP):
+    _limit_name = "limit"
 
 
 class DeepseekV4Indexer(Indexer, original.DeepseekV4Indexer):

@@ -11,7 +11,7 @@ from nnkit.integrations.transformers._experts import Experts
 from nnkit.integrations.transformers._indexer import Indexer
 from nnkit.integrations.transformers._mhc import HyperConnection, as_keywords, layer_defaults, run_blocks
 from nnkit.integrations.transformers._part import Part
-from nnkit.integrations.transformers._swiglu import activation_obstacle, feed_forward, limit_obstacle
+from nnkit.integrations.transformers._swiglu import MLP
 from nnkit.ops.router_logits import router_logits
 
 _DEFAULTS = layer_defaults(original.Glm5NextTextDecoderLayer)
@@ -72,13 +72,8 @@ class Glm5NextTextExperts(Experts, original.Glm5NextTextExperts):
     pass
 
 
-class Glm5NextTextMLP(Part, original.Glm5NextTextMLP):
-    @staticmethod
-    def _obstacle(module: Any) -> str | None:
-        return activation_obstacle(module.act_fn) or limit_obstacle(module.swiglu_limit)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return feed_forward(self, x, self.swiglu_limit)
+class Glm5NextTextMLP(MLP, original.Glm5NextTextMLP):
+    _limit_name = "swiglu_limit"
 
 
 class Glm5NextTextIndexer(Indexer, original.Glm5NextTextIndexer):

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from transformers.activations import SiLUActivation
 
 from nnkit import ops
+from nnkit.integrations.transformers._part import Part
 
 
 def activation_obstacle(activation: Any) -> str | None:
@@ -24,6 +25,15 @@ def limit_obstacle(limit: Any) -> str | None:
     return f"the kernels take a positive, finite limit, got {limit}"
 
 
-def feed_forward(module: Any, x: Tensor, limit: float) -> Tensor:
-    # The projections stay modules, so that adapters and quantised layers work.
-    return module.down_proj(ops.silu_and_mul(torch.cat([module.gate_proj(x), module.up_proj(x)], -1), limit))
+class MLP(Part):
+    # The attribute in which the original keeps its limit.
+    _limit_name: str
+
+    @classmethod
+    def _obstacle(cls, module: Any) -> str | None:
+        return activation_obstacle(module.act_fn) or limit_obstacle(getattr(module, cls._limit_name))
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        # The projections stay modules, so that adapters and quantised layers work.
+        gate_up = torch.cat([self.gate_proj(x), self.up_proj(x)], -1)
+        return self.down_proj(ops.silu_and_mul(gate_up, getattr(self, self._limit_name)))
