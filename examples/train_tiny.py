@@ -78,7 +78,7 @@ class Trainer:
         self.replica = self.model if settings.host_tables else self.ranks.replicate(self.model)
         # Listed once, because a step is bound by the host, and walking the model takes its time.
         self.parameters = list(self.model.parameters())
-        self.routers = [module for module in self.model.modules() if isinstance(module, nnkit.Router)]
+        self.routers: Any = nn.ModuleList(module for module in self.model.modules() if isinstance(module, nnkit.Router))
         self.optimizers = build_optimizers(self.model, settings, device)
         self.history: list[Row] = []
 
@@ -119,14 +119,12 @@ class Trainer:
 
     def balance(self, is_idle: bool) -> dict[str, Tensor]:
         """Move the routers' biases towards the experts that were idle in this step, and measure its load."""
-        pending = [router.expert_counts for router in self.routers]
-        counts = torch.stack(pending)
-        load = nnkit.ExpertLoad(self.ranks.sum(counts.zero_() if is_idle else counts))
-        if self.ranks.size > 1:
-            for own, total in zip(pending, load.counts, strict=True):
-                own.copy_(total)
-        nnkit.balance_experts(nn.ModuleList(self.routers), self.settings.balance_rate)
-        return {"max_violation": load.max_violation.max(), "expert_load": load.counts}
+        if is_idle:
+            for router in self.routers:
+                router.expert_counts.zero_()
+        loads = nnkit.balance_experts(self.routers, self.settings.balance_rate, group=self.ranks.group).values()
+        layers = nnkit.ExpertLoad(torch.stack([load.counts for load in loads]))
+        return {"max_violation": layers.max_violation.max(), "expert_load": layers.counts}
 
     def loss(self, batch: Tensor) -> Tensor:
         model = self.replica if self.model.training else self.model

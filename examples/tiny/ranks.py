@@ -27,6 +27,10 @@ class Ranks:
     def __init__(self, store: dist.Store | None = None, rank: int = 0, size: int = 1) -> None:
         self._store, self.rank, self.size, self.is_first = store, rank, size, rank == 0
 
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return None if self._store is None else dist.group.WORLD
+
     def connect(self, device: torch.device) -> torch.device:
         """Form the process group, and return this rank's device of `device`'s kind."""
         if self._store is None:
