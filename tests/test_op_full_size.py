@@ -33,8 +33,6 @@ def test_model_widths(case, width, kernel_backend, device):
 @pytest.mark.large
 @cases_where(lambda case: case in WIDE_CASES and case.per_token and case.batch_independent)
 def test_more_than_2_to_the_31_elements(case, kernel_backend, device):
-    if projects_in_torch(case, kernel_backend):
-        pytest.skip("the projection is torch's matrix product")
     sizes, tail = (case.shapes[0].sizes if case.shapes else case.example) | {"width": 4096}, 64
     if "layers" in sizes:
         # Each layer takes about 20 GB more.
@@ -56,6 +54,11 @@ def test_more_than_2_to_the_31_elements(case, kernel_backend, device):
 
     small = arguments | {name: map_tensors(lambda tensor: tensor[-tail:].clone(), arguments[name]) for name in own}
     (outputs, grads), (expected_outputs, expected_grads) = last_tokens(arguments), last_tokens(small)
+    if projects_in_torch(case, kernel_backend):
+        # Sums in another order flip some roundings. An offset that wrapped would be off by whole values.
+        for actual, expected in zip(outputs + grads, expected_outputs + expected_grads, strict=True):
+            torch.testing.assert_close(actual, expected, rtol=0, atol=2**-6 * expected.abs().max().item())
+        return
     assert_same_bits(outputs, expected_outputs)
     for grad, expected in zip(grads, expected_grads, strict=True):
         torch.testing.assert_close(grad, expected, rtol=1e-2, atol=1e-4 * expected.abs().max().item())
