@@ -19,11 +19,11 @@ from benchmarks.process import Process
 # The examples are scripts, not a package.
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
-from tiny import decoding, text
+from tiny import decoding, graphs, text
 from tiny.settings import PRESETS, Settings
 from train_tiny import Trainer
 
-__all__ = ["PRESETS", "Settings", "Trainer", "decoding", "text"]
+__all__ = ["PRESETS", "Settings", "Trainer", "decoding", "graphs", "text"]
 
 Reply = dict[str, Any]
 

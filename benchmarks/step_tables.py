@@ -91,8 +91,9 @@ TABLES: dict[str, Callable[[Run], str]] = {"training": training, "patched": patc
 
 
 def regions(runs: list[Run]) -> dict[str, str]:
-    """Each suite's table, from its last run."""
-    latest = {run["suite"]: (number, run) for number, run in enumerate(runs, 1) if run["suite"] in TABLES}
-    return dict.fromkeys(TABLES, "") | {
-        suite: f"{TABLES[suite](run)}\n\nFrom run {number}." for suite, (number, run) in latest.items()
-    }
+    """Each suite's table, from its last run. Training in a CUDA graph has a region of its own."""
+    found = dict.fromkeys([*TABLES, "graph"], "")
+    for number, run in enumerate(runs, 1):
+        if table := TABLES.get(run["suite"]):
+            found["graph" if run.get("graph") else run["suite"]] = f"{table(run)}\n\nFrom run {number}."
+    return found

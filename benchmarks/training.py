@@ -16,7 +16,7 @@ import torch
 import nnkit
 from benchmarks import breakdown, example, measure, step_tables, untuned
 from benchmarks.command import _positive, _save
-from benchmarks.example import PRESETS, Reply, Trainer, decoding, text
+from benchmarks.example import PRESETS, Reply, Trainer, decoding, graphs, text
 from benchmarks.process import Process
 
 
@@ -46,9 +46,9 @@ _DRY_RUN = {"layers": 1, "engram_layers": (0,), "engram_table_size": 16, "width"
 class Job:
     """One contender's measurements. `train` comes first."""
 
-    def __init__(self, contender: str, preset: str, steps: int) -> None:
+    def __init__(self, contender: str, preset: str, steps: int, graph: bool) -> None:
         self.contender, self.steps, self.device = CONTENDERS[contender], steps, example.device_of(preset)
-        self.settings, self.on_gpu = settings_of(preset), preset == "gpu"
+        self.settings, self.on_gpu, self.graph = settings_of(preset), preset == "gpu", graph
 
     @functools.cached_property
     def trainer(self) -> Trainer:
@@ -57,8 +57,10 @@ class Job:
         # The kernels may round mHC's projection to TF32, so torch may too.
         if self.contender.backend == "eager" and self.settings.dtype != "float32":
             torch.set_float32_matmul_precision("high")
+        if self.graph and (obstacle := graphs.obstacle(self.settings, self.device)):
+            raise ValueError(f"--graph: {obstacle}")
         corpus = text.Corpus(text.load_text([]), self.settings.seq_len, self.device)
-        trainer = Trainer(self.settings, corpus, self.device, self.contender.recompute)
+        trainer = Trainer(self.settings, corpus, self.device, self.contender.recompute, graph=self.graph)
         if self.contender.compile:
             from torch._functorch import config
 
@@ -77,10 +79,11 @@ class Job:
 
     def train(self) -> Reply:
         first = self._seconds(self.trainer.step)
-        for _ in range(_WARM_UP_STEPS if self.on_gpu else 0):
-            self.trainer.step()
         if self.on_gpu:
+            # A graph allocates only in the second step, which captures it.
             torch.cuda.reset_peak_memory_stats()
+            for _ in range(_WARM_UP_STEPS):
+                self.trainer.step()
         # As in a real run, a step's last kernels overlap the next one's start. Each step waits for its own backward.
         times = [measure._host_time(self.trainer.step) / 1000 for _ in range(self.steps)]
         return {
@@ -105,7 +108,7 @@ class Job:
         count = min(_DECODED_TOKENS, self.settings.seq_len // 4)
         prompt = self.trainer.corpus.held_out[None, :1].long()
         reply = {}
-        for graph in (False, True) if decoding.can_capture(self.settings, self.device) else (False,):
+        for graph in (False,) if graphs.obstacle(self.settings, self.device) else (False, True):
             decoder = decoding.Decoder(self.trainer.model, nnkit.TopKSampler(10, temperature=0.8), graph=graph)
             generate = functools.partial(decoder.generate, prompt, count)
             # The median leaves out the first, which compiles.
@@ -129,12 +132,15 @@ def settings_of(preset: str) -> example.Settings:
 
 def _worker(name: str, options: argparse.Namespace) -> Process:
     environment = {"TRITON_INTERPRET": "1"} if options.preset == "tiny" else {}
-    return example.start_worker("training", environment, contender=name, preset=options.preset, steps=options.steps)
+    job = {"contender": name, "preset": options.preset, "steps": options.steps, "graph": options.graph}
+    return example.start_worker("training", environment, **job)
 
 
 def _measure(name: str, run: dict[str, Any], options: argparse.Namespace) -> None:
     contender, actions = CONTENDERS[name], ["train"]
-    actions += ["profile", "breakdown"] if options.preset == "gpu" else []
+    if options.preset == "gpu":
+        # A replay runs none of the hooks that tell the parts apart.
+        actions += ["profile"] if options.graph else ["profile", "breakdown"]
     # The others would decode with the same code.
     actions += ["decode"] if options.decode and not (contender.compile or contender.recompute) else []
     result: Reply = run["results"].setdefault(name, {})
@@ -171,6 +177,7 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--contenders", nargs="+", choices=list(CONTENDERS), default=list(CONTENDERS), help="default: all")
     add("--steps", type=_positive, default=15, help="timed steps (default: %(default)s)")
+    add("--graph", action="store_true", help="give every contender the example's --graph")
     add("--no-decode", dest="decode", action="store_false", help="do not time decoding")
     add("--warm-up-only", action="store_true", help="only fill the compiler's cache on disk; may run beside other work")
     options = parser.parse_args(argv)
@@ -178,8 +185,8 @@ def main(argv: list[str] | None = None) -> None:
         job = Job(**options.worker)
         return example.serve(lambda action: getattr(job, action)())
 
-    settings = dataclasses.asdict(settings_of(options.preset))
-    run = example.begin("training", options, save=not options.warm_up_only, settings=settings, results={})
+    facts = {"settings": dataclasses.asdict(settings_of(options.preset)), "graph": options.graph}
+    run = example.begin("training", options, save=not options.warm_up_only, **facts, results={})
     try:
         if options.warm_up_only:
             sys.exit(0 if _warm_up(options) else 1)

@@ -21,8 +21,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from tiny import UserError, command_line, report
-from tiny.decoding import Decoder, can_capture
+from tiny import UserError, command_line, graphs, report
+from tiny.decoding import Decoder
 from tiny.model import Transformer
 from tiny.ranks import Ranks, launched
 from tiny.readback import start_reading
@@ -70,6 +70,7 @@ class Trainer:
         device: torch.device,
         recompute: bool = False,
         ranks: Ranks | None = None,
+        graph: bool = False,
     ) -> None:
         self.settings, self.corpus, self.device, self.ranks = settings, corpus, device, ranks or Ranks()
         torch.manual_seed(settings.seed)
@@ -81,23 +82,29 @@ class Trainer:
         self.routers: Any = nn.ModuleList(module for module in self.model.modules() if isinstance(module, nnkit.Router))
         self.optimizers = build_optimizers(self.model, settings, device)
         self.history: list[Row] = []
+        self.replayed = graphs.ReplayedGradients(self.gradients, self.parameters) if graph else None
 
     def step(self) -> Row:
         step = len(self.history) + 1
         lr = self.settings.learning_rate(step)
-        batch, share = self.ranks.share(self.corpus.training_batch(self.settings.batch_size, self.settings.seed, step))
-        loss = self.loss(batch) * share
-        # DistributedDataParallel averages the ranks' gradients, and the batch's is their sum.
-        (loss * self.ranks.size).backward()
-        norm = nnkit.clip_grad_norm_(self.parameters, 1.0)
-        balance = self.balance(is_idle=share == 0) if self.settings.moe else {}
-        measured = self.update(lr, {"loss": self.ranks.sum(loss.detach()), "norm": norm, **balance})
+        batch = self.corpus.training_batch(self.settings.batch_size, self.settings.seed, step)
+        measured = self.update(lr, (self.replayed or self.gradients)(batch))
         value, size = measured.pop("loss"), measured.pop("norm")
         if not math.isfinite(value + size):
             raise UserError(f"at step {step} the loss is {value} and the gradient's norm {size}; try a lower --lr")
         row = {"step": step, "loss": value, "lr": lr, **measured}
         self.history.append(row)
         return row
+
+    def gradients(self, whole_batch: Tensor) -> dict[str, Tensor]:
+        """Forward, backward, clipping and balancing, none of which waits for the device. Returns what they measure."""
+        batch, share = self.ranks.share(whole_batch)
+        loss = self.loss(batch) * share
+        # DistributedDataParallel averages the ranks' gradients, and the batch's is their sum.
+        (loss * self.ranks.size).backward()
+        norm = nnkit.clip_grad_norm_(self.parameters, 1.0)
+        balance = self.balance(is_idle=share == 0) if self.settings.moe else {}
+        return {"loss": self.ranks.sum(loss.detach()), "norm": norm, **balance}
 
     def update(self, lr: float, measurements: dict[str, Tensor]) -> Row:
         """Step the optimizers if the loss and the norm are finite, and read the measurements in the step's one wait."""
@@ -144,7 +151,8 @@ class Trainer:
     def sample(self, length: int) -> tuple[bytes, bytes]:
         """A piece of the held-out text, and the model's continuation of it."""
         prompt = self.corpus.held_out[: min(PROMPT_BYTES, self.settings.seq_len)].long()
-        sampler, graph = nnkit.TopKSampler(top_k=10, temperature=0.8), can_capture(self.settings, self.device)
+        sampler = nnkit.TopKSampler(top_k=10, temperature=0.8)
+        graph = graphs.obstacle(self.settings, self.device) is None
         with self._evaluating():
             decoder = Decoder(self.model, sampler, seed=self.settings.seed, graph=graph)
             continuation = decoder.generate(prompt.unsqueeze(0), length)[0]
@@ -229,6 +237,10 @@ def start(flags: argparse.Namespace, ranks: Ranks) -> tuple[Trainer, RunFolder]:
         raise UserError(f"--steps {flags.steps}: the run is already at step {len(saved['history'])}")
     if settings.host_tables and ranks.size > 1:
         raise UserError("--host-tables: DistributedDataParallel cannot average their sparse gradients; use one rank")
+    if flags.graph and ranks.launched:
+        raise UserError("--graph: the ranks' exchanges are not captured; start without torchrun")
+    if flags.graph and (obstacle := graphs.obstacle(settings, flags.device)):
+        raise UserError(f"--graph: {obstacle}")
     flags.device = ranks.connect(flags.device)
     backend = nnkit.backend_for(flags.device)
 
@@ -237,7 +249,7 @@ def start(flags: argparse.Namespace, ranks: Ranks) -> tuple[Trainer, RunFolder]:
     if not ranks.agree((corpus.digest, settings, first_step, flags.steps, flags.checkpoint_every)):
         raise UserError("expected every rank to find the same text, flags and checkpoint, but they differ")
     try:
-        trainer = Trainer(settings, corpus, flags.device, flags.recompute, ranks)
+        trainer = Trainer(settings, corpus, flags.device, flags.recompute, ranks, flags.graph)
     except (ValueError, MemoryError, RuntimeError) as error:
         # torch reports a CPU's lack of memory as a plain RuntimeError.
         if not settings.engram or not any(cause in str(error) for cause in ("table_size", "allocate")):

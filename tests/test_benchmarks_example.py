@@ -32,10 +32,19 @@ def test_a_contender_trains_and_decodes_in_its_own_process(tmp_path, capsys):
 
 def test_a_contender_that_runs_out_of_time_is_recorded(tmp_path):
     run, options = {"results": {}}, types.SimpleNamespace(preset="tiny", steps=1, decode=True, job_limit=0.05)
-    options.out = tmp_path / "run.json"
+    options.out, options.graph = tmp_path / "run.json", False
     training._measure("nnkit", run, options)
     (failure,) = json.loads(options.out.read_text())["results"]["nnkit"].values()
     assert "no answer" in failure["error"]
+
+
+def test_runs_in_a_graph_do_not_replace_those_without():
+    runs = [
+        {"suite": "training", "graph": graph, "results": {"nnkit": {"step_ms": step}}}
+        for graph, step in ((False, 3.0), (True, 2.0))
+    ]
+    found = step_tables.regions(runs)
+    assert "| ms a step | 3.00 |" in found["training"] and "| ms a step | 2.00 |" in found["graph"]
 
 
 def test_marks_follow_each_op_to_its_part_in_both_directions():

@@ -53,12 +53,14 @@ def test_more_than_2_to_the_31_elements(case, kernel_backend, device):
         return tails, grads
 
     small = arguments | {name: map_tensors(lambda tensor: tensor[-tail:].clone(), arguments[name]) for name in own}
-    (outputs, grads), (expected_outputs, expected_grads) = last_tokens(arguments), last_tokens(small)
     if projects_in_torch(case, kernel_backend):
-        # Sums in another order flip some roundings. An offset that wrapped would be off by whole values.
-        for actual, expected in zip(outputs + grads, expected_outputs + expected_grads, strict=True):
+        # Unfused, the backward would fill an 80 GB device. Its kernels are those of the single ops.
+        outputs = [output[-tail:] for output in tensors_in(case.op(**arguments))]
+        for actual, expected in zip(outputs, tensors_in(case.op(**small)), strict=True):
+            # Sums in another order flip some roundings. An offset that wrapped would be off by whole values.
             torch.testing.assert_close(actual, expected, rtol=0, atol=2**-6 * expected.abs().max().item())
         return
+    (outputs, grads), (expected_outputs, expected_grads) = last_tokens(arguments), last_tokens(small)
     assert_same_bits(outputs, expected_outputs)
     for grad, expected in zip(grads, expected_grads, strict=True):
         torch.testing.assert_close(grad, expected, rtol=1e-2, atol=1e-4 * expected.abs().max().item())

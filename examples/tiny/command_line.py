@@ -54,6 +54,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--device", type=_device, help="such as cpu, cuda:1 or npu; default: the accelerator, if there is one")
     add("--backend", choices=_BACKENDS, default=nnkit.get_backend(), help="default: %(default)s")
     add("--compile", action="store_true", help="run the model through torch.compile")
+    add("--graph", action="store_true", help="replay forward and backward as one CUDA graph")
     add("--recompute", action="store_true", help="save memory by rebuilding mHC's streams in backward")
     add("--checkpoint-every", type=_integer(1), metavar="N", help="steps between checkpoints")
     add("--no-checkpoint", dest="checkpoint", action="store_false", help="never save, not even on Ctrl-C")

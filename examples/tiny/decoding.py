@@ -4,19 +4,8 @@ import torch
 from torch import Tensor
 
 import nnkit
+from tiny import graphs
 from tiny.model import Transformer
-from tiny.settings import Settings
-
-
-def can_capture(settings: Settings, device: torch.device) -> bool:
-    """Whether a step never makes the host wait, as a CUDA graph requires."""
-    if device.type != "cuda" or settings.host_tables:
-        return False
-    if nnkit.backend_for(device) == "triton" or not settings.moe:
-        return True
-    # Without torch's grouped product, the eager experts read their loads on the host.
-    is_grouped = torch.version.hip is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    return is_grouped and settings.dtype == "bfloat16"
 
 
 class Decoder:
@@ -82,15 +71,7 @@ class Decoder:
         return logits
 
     def _capture(self) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        with torch.cuda.device(self.window.device):
-            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-            # Kernels compile, and libraries set themselves up, in a step that is not captured.
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                self._step()
-            torch.cuda.current_stream().wait_stream(stream)
-            # Under torchrun, NCCL's watchdog thread goes on calling CUDA.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                logits = self._step()
+        stream = torch.cuda.Stream(self.window.device)
+        graphs.warm_up(stream, self._step)
         self.draws.zero_()
-        return graph, logits
+        return graphs.capture(stream, self._step)

@@ -28,6 +28,11 @@ class Ranks:
         self._store, self.rank, self.size, self.is_first = store, rank, size, rank == 0
 
     @property
+    def launched(self) -> bool:
+        """Whether torchrun started this process."""
+        return self._store is not None
+
+    @property
     def group(self) -> dist.ProcessGroup | None:
         return None if self._store is None else dist.group.WORLD
 
