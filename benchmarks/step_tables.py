@@ -25,8 +25,8 @@ def _by_column(columns: dict[str, dict[str, float | None]], digits: int) -> str:
     return markdown(["", *columns], [line for line in body if any(line[1:])])
 
 
-def _gib(result: dict[str, Any]) -> float | None:
-    return result.get("peak_bytes") and result["peak_bytes"] / 2**30
+def _gib(result: dict[str, Any], key: str = "peak_bytes") -> float | None:
+    return result.get(key) and result[key] / 2**30
 
 
 def training(run: Run) -> str:
@@ -37,7 +37,8 @@ def training(run: Run) -> str:
         columns[CONTENDER_TITLES[name]] = {
             "ms a step": step,
             "÷ nnkit's": step and ours and step / ours,
-            "peak, GiB": _gib(result),
+            "peak allocated, GiB": _gib(result),
+            "reserved, GiB": _gib(result, "reserved_bytes"),
             **{f"loss at step {at + 1}": loss for at, loss in enumerate(result.get("losses", [])) if at in (0, 4)},
             "ms a decoded token": result.get("token_ms"),
             "ms a decoded token, in a graph": result.get("graph_token_ms"),

@@ -90,6 +90,8 @@ class Job:
             "step_ms": statistics.median(times),
             "each_step_ms": [round(each, 2) for each in times],
             "peak_bytes": torch.cuda.max_memory_allocated() if self.on_gpu else None,
+            # What a graph keeps between its replays counts only as reserved.
+            "reserved_bytes": torch.cuda.memory_reserved() if self.on_gpu else None,
             "compile_s": max(first - statistics.median(times) / 1000, 0),
             "losses": [row["loss"] for row in self.trainer.history],
             "parameters": sum(param.numel() for param in self.trainer.parameters),

@@ -324,7 +324,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             return ranks.fail("", EXIT_INTERRUPTED)
         except torch.OutOfMemoryError:
-            message = "the device is out of memory; lower --batch-size, --seq-len or --engram-table-size"
+            remedy = "drop --graph, or lower" if flags.graph else "lower"
+            message = f"the device is out of memory; {remedy} --batch-size, --seq-len or --engram-table-size"
         except (UserError, OSError) as error:
             message = str(error)
         except ValueError as error:

@@ -1,6 +1,7 @@
 """The example's --graph: a step's forward and backward as one CUDA graph."""
 
 import math
+import weakref
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ def graphed_trainer(device):
         ("float32", "--no-mhc --no-engram --no-moe --no-sinkhorn"),
     ],
 )
-def test_a_graph_changes_no_loss_and_no_weight(train, shrink, device, dtype, flags):
+def test_a_graph_changes_no_loss_and_no_weight(train, shrink, monkeypatch, device, dtype, flags):
     shrink(dtype=dtype)
     with nnkit.use_backend("eager" if "eager" in flags else "auto"):
         if reason := train_tiny.graphs.obstacle(shrunk(dtype=dtype).settings, device):
@@ -40,7 +41,10 @@ def test_a_graph_changes_no_loss_and_no_weight(train, shrink, device, dtype, fla
     flags = f"{flags} --batch-size 4 --lr 0.01 --device {device}"
     train(f"{flags} --steps 10 --out plain")
     train(f"{flags} --steps 6 --graph --sample-bytes 3 --out graph")
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     train(f"{flags} --steps 10 --graph --resume --out graph")
+    assert len(replays) == 3
     assert losses("graph") == pytest.approx(losses("plain"), abs=1e-3)
     assert losses("graph")[-1] < losses("graph")[0] - 0.5
     assert [row.get("expert_load") for row in metrics("graph")] == [row.get("expert_load") for row in metrics("plain")]
@@ -70,6 +74,30 @@ def test_a_replayed_step_that_is_not_finite_is_never_applied(device):
     with pytest.raises(train_tiny.UserError, match="at step 4"):
         trainer.step()
     torch.testing.assert_close([param.detach() for param in trainer.parameters], before, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_accumulating_and_another_shape_are_refused(device):
+    trainer = graphed_trainer(device)
+    batch = trainer.corpus.training_batch(2, 0, 1)
+    trainer.replayed(batch)
+    with pytest.raises(ValueError, match="cannot accumulate"):
+        trainer.replayed(batch)
+    trainer.model.zero_grad()
+    with pytest.raises(ValueError, match=r"expected a batch of shape \(2, 17\), got \(1, 17\)"):
+        trainer.replayed(batch[:1])
+    assert math.isfinite(trainer.step()["loss"])
+
+
+@pytest.mark.gpu
+def test_no_dead_graph_is_left_to_be_collected_during_a_capture(device):
+    trainer = graphed_trainer(device)
+    trainer.step()
+    trainer.step()
+    dead, stream, count = weakref.ref(trainer), torch.cuda.Stream(device), torch.zeros(1, device=device)
+    del trainer
+    _, (_, survivor) = train_tiny.graphs.capture(stream, lambda: (count.add_(1), dead()))
+    assert survivor is None
 
 
 def test_a_cpu_is_refused(refused):

@@ -1,5 +1,6 @@
 """CUDA graphs, which spare the host from launching each of a step's kernels."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -39,6 +40,8 @@ def warm_up(stream: torch.cuda.Stream, call: Callable[[], Result]) -> Result:
 
 def capture(stream: torch.cuda.Stream, call: Callable[[], Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
     """Record `call` without running its kernels. Each replay overwrites the tensors that it returns."""
+    # A dead graph that is collected during a capture spoils it.
+    gc.collect()
     graph = torch.cuda.CUDAGraph()
     # Under torchrun, NCCL's watchdog thread goes on calling CUDA.
     with torch.cuda.device(stream.device), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
@@ -58,9 +61,14 @@ class ReplayedGradients:
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, batch: Tensor) -> dict[str, Tensor]:
+        # A captured addition to a gradient would go on adding across steps.
+        if any(param.grad is not None for param in self.parameters):
+            raise ValueError("a graph cannot accumulate gradients; set them to None first, as zero_grad() does")
         if self.batch is None:
             first = self.batch = batch.clone()
             return warm_up(self.stream, lambda: self.function(first))
+        if batch.shape != self.batch.shape:
+            raise ValueError(f"expected a batch of shape {tuple(self.batch.shape)}, got {tuple(batch.shape)}")
         held = self.batch.copy_(batch)
         if self.graph is None:
             self.graph, self.measurements = capture(self.stream, lambda: self.function(held))

@@ -43,8 +43,11 @@ def describe_cost(durations: list[float], settings: Settings, device: torch.devi
 
 
 def _peak_memory(device: torch.device) -> str:
-    if peak_bytes := getattr(torch.get_device_module(device), "max_memory_allocated", None):
-        return f"{peak_bytes(device) / 2**30:.2f} GiB allocated on {device}"
+    module = torch.get_device_module(device)
+    # What a CUDA graph keeps between its replays counts only as reserved.
+    peaks = {kind: getattr(module, f"max_memory_{kind}", None) for kind in ("allocated", "reserved")}
+    if sizes := [f"{peak(device) / 2**30:.2f} GiB {kind}" for kind, peak in peaks.items() if peak]:
+        return f"{' and '.join(sizes)} on {device}"
     if sys.platform == "win32":
         return "not measured"
     import resource
