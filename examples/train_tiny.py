@@ -178,6 +178,8 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["text_digest"] != self.corpus.digest:
             raise UserError("--resume: the text is not the one that the run started with; give the same --data")
+        if not state["history"]:
+            return
         self.model.load_state_dict(state["model"])
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             # The run may have started on a kind of device that has a fused AdamW, or lacks one.
@@ -226,11 +228,13 @@ def _deferred_signals() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def start(flags: argparse.Namespace, ranks: Ranks) -> tuple[Trainer, RunFolder]:
+def start(flags: argparse.Namespace, ranks: Ranks, held: contextlib.ExitStack) -> tuple[Trainer, RunFolder]:
     """Build or restore the run. Nothing is written until every check has passed."""
     saved = None
     if flags.resume:
         folder = RunFolder.find(flags.out)
+        if ranks.is_first:
+            folder.lock(held)
         saved = folder.load_checkpoint()
     settings = command_line.complete(flags, saved)
     if saved is not None and flags.steps < len(saved["history"]):
@@ -244,7 +248,8 @@ def start(flags: argparse.Namespace, ranks: Ranks) -> tuple[Trainer, RunFolder]:
     flags.device = ranks.connect(flags.device)
     backend = nnkit.backend_for(flags.device)
 
-    corpus = Corpus(load_text(flags.data, flags.encoding), settings.seq_len, flags.device)
+    flags.follow_links = saved is None or saved["follow_links"]
+    corpus = Corpus(load_text(flags.data, flags.encoding, flags.follow_links), settings.seq_len, flags.device)
     first_step = len(saved["history"]) if saved else 0
     if not ranks.agree((corpus.digest, settings, first_step, flags.steps, flags.checkpoint_every)):
         raise UserError("expected every rank to find the same text, flags and checkpoint, but they differ")
@@ -270,7 +275,9 @@ def start(flags: argparse.Namespace, ranks: Ranks) -> tuple[Trainer, RunFolder]:
     ranks.wait()
     if saved is None:
         # Only the first rank writes.
-        folder = RunFolder.create(flags.out) if ranks.is_first else RunFolder(Path(os.devnull))
+        folder = RunFolder.create(flags.out, held) if ranks.is_first else RunFolder(Path(os.devnull))
+        if ranks.is_first:
+            folder.save_checkpoint(command_line.record(flags, settings) | {"history": [], "text_digest": corpus.digest})
     elif ranks.is_first:
         # A killed run has written rows beyond its checkpoint.
         folder.write_metrics(trainer.history)
@@ -284,8 +291,8 @@ def start(flags: argparse.Namespace, ranks: Ranks) -> tuple[Trainer, RunFolder]:
     return trainer, folder
 
 
-def run(flags: argparse.Namespace, ranks: Ranks) -> int:
-    trainer, folder = start(flags, ranks)
+def run(flags: argparse.Namespace, ranks: Ranks, held: contextlib.ExitStack) -> int:
+    trainer, folder = start(flags, ranks, held)
     durations = train(trainer, folder, flags)
     first, last = trainer.history[0], trainer.history[-1]
     if last["step"] < flags.steps:
@@ -303,6 +310,7 @@ def run(flags: argparse.Namespace, ranks: Ranks) -> int:
         return 0
     folder.write_metrics(trainer.history)
     folder.write_plot(trainer.history)
+    folder.start.unlink(missing_ok=True)
     print(f"Held-out loss: {first['held_out_loss']:.3f} -> {last['held_out_loss']:.3f} nats per byte")
     if trainer.settings.mhc:
         print(f"Amax gain: {last['forward_gain']:.3f} forward, {last['backward_gain']:.3f} backward")
@@ -319,8 +327,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     with launched() as ranks:
         try:
             flags = command_line.parse(argv)
-            with nnkit.use_backend(flags.backend):
-                return run(flags, ranks)
+            with nnkit.use_backend(flags.backend), contextlib.ExitStack() as held:
+                return run(flags, ranks, held)
         except KeyboardInterrupt:
             return ranks.fail("", EXIT_INTERRUPTED)
         except torch.OutOfMemoryError:

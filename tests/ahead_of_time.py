@@ -30,6 +30,8 @@ from tests.harness import leaves, map_tensors, prepare, tensors_in
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), launch.Hardware(108, roomy=False, has_tf32=True), 99 * 1024),
     "sm_90": (GPUTarget("cuda", 90, 32), launch.Hardware(132, roomy=True, has_tf32=True), 227 * 1024),
+    "sm_100": (GPUTarget("cuda", 100, 32), launch.Hardware(148, roomy=True, has_tf32=True), 227 * 1024),
+    "sm_120": (GPUTarget("cuda", 120, 32), launch.Hardware(170, roomy=False, has_tf32=True), 99 * 1024),
     "gfx942": (GPUTarget("hip", "gfx942", 64), launch.Hardware(304, roomy=False, has_tf32=False), 64 * 1024),
 }
 
@@ -64,7 +66,8 @@ def resources(kernel):
             cubin.flush()
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
         registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    return {"kernel": kernel.name, "registers": registers, "spilled": spilled, "shared": kernel.metadata.shared}
+    memory = {"shared": kernel.metadata.shared, "tensor_memory": getattr(kernel.metadata, "tmem_size", None) or 0}
+    return {"kernel": kernel.name, "registers": registers, "spilled": spilled, **memory}
 
 
 def trace(case, tokens, dtype, sizes):
@@ -88,11 +91,13 @@ def trace_large_tables(count):
     ids, rows, table = torch.empty(count, dtype=torch.int64), torch.empty(count, 256), torch.empty(999, 256)
     ids, rows, table, scale = (each.to("meta") for each in (ids, rows, table, torch.empty(256)))
     nnkit.Engram(8, 999, row_width=256, fp8=True, device="meta").embed(ids)
-    row_scale = sinkhorn_sparse._refresh_rows("triton", rows, ids, table, table.new_empty(999), 0.9, True)[0]
+    row_scale, flags = rows.new_empty(count), (rows.new_empty((), dtype=torch.bool), rows.new_empty(()))
+    sinkhorn_sparse._advance_rows("triton", rows, row_scale, table, *flags, 0.9, True, 1e-20, ids, table.new_empty(999))
     sinkhorn_sparse._settle_rows("triton", table, ids, table.new_empty(999))
     sinkhorn.step("triton", table, row_scale, scale, 1e-20, ids)
-    rule = (scale, 1e-20, 1.0, table.bfloat16(), table.new_empty(()), 0.0, ids.new_empty(()))
-    sinkhorn.descend("triton", table, row_scale, *rule, ids, ids)
+    for weight in (table.bfloat16(), table.half()):
+        rule = (scale, 1e-20, 1.0, weight, table.new_empty(()), 0.0, ids.new_empty(()))
+        sinkhorn.descend("triton", table, row_scale, *rule, ids, ids)
 
 
 def main(name, extremes):
@@ -126,6 +131,7 @@ def main(name, extremes):
             variants = {"tuned": (shape.dtype, shape.sizes | {"num_rows": 9})}
         if case.name in ("silu_and_mul_quant", "dequantize"):
             variants["mxfp4"] = (shape.dtype, case.shapes[-1].sizes | {"scale_layout": "column"})
+            variants["mxfp8"] = (shape.dtype, shape.sizes | {"fmt": "mxfp8", "group_size": 32})
         if case.name == "sample":
             # The selection's kernels are topk's, and long to compile.
             variants = {"tuned": (shape.dtype, shape.sizes | {"vocabulary": 8192, "most": None, "per_row": True})}
@@ -134,6 +140,7 @@ def main(name, extremes):
             # Few tokens and many have kernels of their own. Inputs are drawn on the CPU, so the experts are few.
             warm_ups, sizes = (48, 96), shape.sizes | {"experts": 2, "load": None}
             variants = {"tuned": (shape.dtype, sizes), "float32": (torch.float32, sizes | {"limit": 10.0})}
+            variants["float16"] = (torch.float16, sizes)
         if case.name.startswith("int4_"):
             # The tiles follow classes of token counts. Inputs are drawn on the CPU, so the outputs are fewer.
             warm_ups, sizes = (16, 32, 64, 256, 1024), case.wide_sizes

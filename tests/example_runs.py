@@ -123,15 +123,19 @@ def launch(flags, ranks=None, script="examples/train_tiny.py"):
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
+def await_two_steps(process, folder):
+    log, deadline = Path(folder, "metrics.jsonl"), time.monotonic() + 300
+    while not (log.exists() and log.read_text().count("\n") >= 2):
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
 def interrupt(process, folder, number):
     """Send a signal once the run has taken two steps. Returns its output and its errors."""
     with process:
         try:
-            log, deadline = Path(folder, "metrics.jsonl"), time.monotonic() + 300
-            while not (log.exists() and log.read_text().count("\n") >= 2):
-                assert process.poll() is None, process.stderr.read()
-                assert time.monotonic() < deadline
-                time.sleep(0.02)
+            await_two_steps(process, folder)
             process.send_signal(number)
             return process.communicate(timeout=120)
         finally:

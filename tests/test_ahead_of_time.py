@@ -32,5 +32,7 @@ def test_kernels_compile(target):
         assert entry["again"] == 0, f"a new token count compiled {entry['op']} again"
         for kernel in entry["kernels"]:
             assert kernel["shared"] <= TARGETS[target][2], (entry["op"], entry["variant"], kernel)
+            # Blackwell has 512 columns of it.
+            assert kernel["tensor_memory"] <= 512, (entry["op"], entry["variant"], kernel)
             if target == "sm_90" and entry["variant"] == "tuned":
                 assert kernel["spilled"] <= 64, (entry["op"], kernel)

@@ -69,7 +69,6 @@ def variants_of(name, arguments, monkeypatch):
     with monkeypatch.context() as patch:
         emulate(patch, None)
         patch.setattr(launch, "_compiled", skipped)
-        patch.setattr("nnkit.functional.sinkhorn.require_finite", lambda row_norm: None)
         run(CASES[name], CASES[name].op, arguments)
     return variants
 
@@ -86,11 +85,13 @@ def test_those_runs_reach_every_kernel(monkeypatch):
     assert reached == KERNEL_NAMES["tilelang"]
 
 
-def test_stochastic_rounding_has_the_definitions_noise(monkeypatch):
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_stochastic_rounding_has_the_definitions_noise(dtype, monkeypatch):
     emulate(monkeypatch, built)
     case = CASES["sinkhorn_update"]
     arguments = inputs(*RUNS[-1]) | {"lr": 0.01, "rounding_seed": torch.tensor(-(2**40) - 5)}
-    ours, theirs = (run(case, function, arguments).outputs[0] for function in (case.op, case.definition))
+    arguments["weight"] = arguments["weight"].to(dtype)
+    ours, theirs = (run(case, function, arguments).outputs[1] for function in (case.op, case.definition))
     assert (ours != arguments["weight"]).float().mean() > 0.1
     assert (ours != theirs).float().mean() < 1e-3
 

@@ -15,7 +15,8 @@ import nnkit
 from nnkit import ExpertLoad, Router, Routing, balance_experts
 from nnkit.functional.routing import expert_scores
 
-pytestmark = pytest.mark.filterwarnings("error:a compiled Router")
+# The interpreter's NumPy warns of each infinity and NaN.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:(triton|numpy)")
 
 
 class Layer(nn.Module):
@@ -50,6 +51,8 @@ WRAPPERS = {
     "checkpoint": lambda layer, device: checkpointed(layer),
     "reentrant": lambda layer, device: checkpointed(layer, reentrant=True),
     "nested": lambda layer, device: checkpointed(checkpointed(layer)),
+    "checkpoint inside reentrant": lambda layer, device: checkpointed(checkpointed(layer), reentrant=True),
+    "reentrant inside checkpoint": lambda layer, device: checkpointed(checkpointed(layer, reentrant=True)),
     "compiled": compiled,
     "checkpoint inside compile": lambda layer, device: compiled(checkpointed(layer), device),
     "compile inside checkpoint": lambda layer, device: checkpointed(compiled(layer, device)),
@@ -70,16 +73,54 @@ def test_each_training_pass_counts_once(backend, device, wrapper, frozen):
     assert layer.gate.expert_counts.tolist() == chosen(layer.gate, *batches)
 
 
-def test_offloading_counts_or_says_that_it_cannot(device):
+@pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_offloading_loses_no_pass(device, wrapper, frozen):
     torch.compiler.reset()
-    layer, x = copy.deepcopy(Layer(device)), torch.randn(8, 8, device=device)
-    compiled(layer, device)(x).sum().backward()
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
-        layer(x).sum().backward()
-        assert layer.gate.expert_counts.sum() == 32
-        loss = compiled(layer, device)(x).sum()
-    with pytest.warns(RuntimeWarning, match="balance_experts will not see this pass"):
-        loss.backward()
+    layer, x = copy.deepcopy(Layer(device, frozen)), torch.randn(8, 8, device=device)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: (x.device, x.to("cpu", copy=True)), lambda x: x[1].to(x[0])
+    ):
+        WRAPPERS[wrapper](layer, device)(x, layer.out).sum().backward()
+    assert layer.gate.expert_counts.tolist() == chosen(layer.gate, x)
+
+
+def test_routers_share_a_compiled_graph_and_count_apart(device):
+    torch.compiler.reset()
+    layers, x = [Layer(device) for _ in range(3)], torch.randn(8, 8, device=device)
+    compiled(layers[0], device)(x).sum().backward()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for layer in layers[1:]:
+            compiled(layer, device)(x).sum().backward()
+    assert [layer.gate.expert_counts.tolist() for layer in layers] == [chosen(layer.gate, x) for layer in layers]
+
+
+@pytest.mark.parametrize("wrapper", ["plain", "compiled"])
+@pytest.mark.parametrize("settings", [{}, {"frozen": True}, {"scoring": "sigmoid"}], ids=str)
+def test_a_token_that_is_not_finite_is_no_load(backend, device, wrapper, settings):
+    torch.compiler.reset()
+    layer, x = Layer(device, **settings), torch.randn(8, 8, device=device)
+    x[5], x[6, 0], x[7, 3] = math.nan, math.inf, math.nan
+    run = WRAPPERS[wrapper](layer, device)
+    run(x * math.nan).sum().backward()
+    assert balance_experts(layer)["gate"].max_violation.isnan() and not layer.gate.e_score_correction_bias.any()
+    run(x).sum().backward()
+    assert layer.gate.expert_counts.tolist() == chosen(layer.gate, x[:5])
+
+
+@pytest.mark.parametrize("route", ["assigned", "swapped in"])
+def test_a_bias_from_a_bfloat16_export_still_moves(route, device):
+    router = Router(8, 4, 2, device="meta" if route == "assigned" else device)
+    export = {"weight": torch.randn(4, 8), "e_score_correction_bias": torch.full((4,), 7.0)}
+    export = {name: tensor.to(device, torch.bfloat16) for name, tensor in export.items()}
+    if route == "assigned":
+        router.load_state_dict(export, assign=True)
+    else:
+        router.e_score_correction_bias = export["e_score_correction_bias"]
+    for _ in range(100):
+        router.expert_counts[0] = 5
+        balance_experts(router)
+    assert router.e_score_correction_bias.tolist() == pytest.approx([6.9, 7.1, 7.1, 7.1], abs=1e-4)
 
 
 def test_indices_may_be_renumbered_in_place(backend, device):
@@ -182,10 +223,10 @@ def test_balancing_evens_out_a_skewed_router():
 
 def test_statistics(device):
     load = ExpertLoad(torch.tensor([[3, 3, 3, 3], [8, 0, 0, 0], [0, 2, 2, 0], [0, 0, 0, 0]], device=device))
-    assert load.max_violation.tolist() == [0, 3, 1, 0]
+    assert load.max_violation.tolist() == pytest.approx([0, 3, 1, math.nan], nan_ok=True)
     assert load.idle.tolist() == [0, 3, 2, 4]
-    assert load.entropy.tolist() == pytest.approx([1, 0, 0.5, 1])
-    assert ExpertLoad(torch.tensor([5])).entropy == 1
+    assert load.entropy.tolist() == pytest.approx([1, 0, 0.5, math.nan], nan_ok=True)
+    assert ExpertLoad(torch.tensor([5])).entropy == 1 and ExpertLoad(torch.tensor([0])).entropy.isnan()
 
 
 def test_counts_are_not_state_and_follow_the_module(device):

@@ -1,7 +1,9 @@
 """Engram's tables: dense and sparse gradients, FP8, very many rows, and host memory."""
 
 import copy
+import functools
 import gc
+import math
 import pickle
 
 import pytest
@@ -41,7 +43,7 @@ def test_a_frequent_row_sums_its_gradient_in_float32(lengths, row_width, backend
 
 
 @pytest.mark.parametrize("storage", ["device", "host"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_sparse_gradients_accumulate(storage, dtype, backend, device):
     table = new_layer(device, dtype, sparse=True, storage=storage).embed
     ids, expected = torch.empty(12, dtype=torch.int64, device=device), torch.zeros(ROWS)
@@ -50,7 +52,39 @@ def test_sparse_gradients_accumulate(storage, dtype, backend, device):
         table(ids.random_(ROWS)).sum().backward()
         expected += ids.bincount(minlength=ROWS).cpu()
         assert table.weight.grad.is_sparse and (batch > 0 or table.weight.grad._nnz() == len(ids))
-    assert_same_bits(table.weight.grad.to_dense().cpu(), expected.to(dtype)[:, None].expand(-1, 32))
+    wide = table.weight.is_cpu and dtype == torch.float16
+    assert_same_bits(
+        table.weight.grad.to_dense().cpu(), expected.to(torch.float32 if wide else dtype)[:, None].expand(-1, 32)
+    )
+
+
+def test_a_float16_host_table_trains_on_accumulated_gradients(device):
+    table = new_layer(device, torch.float16, sparse=True, storage="host").embed
+    optimizer, before = nnkit.SinkhornOptimizer(table.parameters(), 0.1), table.weight.detach().clone()
+    ids = torch.arange(4, device=device)
+    for _ in range(2):
+        (table(ids[:3]).sum() + table(ids[1:]).sum()).backward()
+    assert nnkit.clip_grad_norm_(table.parameters(), 1.0) == pytest.approx((32 * 40) ** 0.5)
+    optimizer.step()
+    assert (table.weight < before).all(1).tolist() == [True] * 4 + [False] * (ROWS - 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["sinkhorn", "fused"])
+def test_grad_scaler_unscales_a_host_table_while_the_gpu_is_busy(kind, device):
+    table = new_layer(device, sparse=kind == "sinkhorn", storage="host").embed
+    build = nnkit.SinkhornOptimizer if kind == "sinkhorn" else functools.partial(torch.optim.AdamW, fused=True)
+    optimizer, ids = build(table.parameters(), 0.1), torch.arange(4, device=device)
+    scaler = torch.amp.GradScaler(init_scale=8.0, growth_factor=8.0, growth_interval=1)
+    for upstream in (1.0, 2.0, math.inf, 3.0):
+        before = table.weight.detach().clone()
+        optimizer.zero_grad()
+        scaler.scale(table(ids).sum() * upstream).backward()
+        torch.cuda._sleep(10**8)
+        scaler.step(optimizer)
+        scaler.update()
+        assert torch.equal(table.weight, before) == (upstream == math.inf)
+        assert upstream == math.inf or (table.weight.grad.to_dense()[:4] == upstream).all()
 
 
 @pytest.mark.parametrize("settings", [{"sparse": True}, {"storage": "host"}], ids=str)

@@ -13,6 +13,7 @@ from tests import example_runs
 from tests.example_ranks import at_step_3
 from tests.example_runs import (
     assert_same_run,
+    await_two_steps,
     checkpoint,
     launch,
     losses,
@@ -64,6 +65,47 @@ def test_a_run_that_dies_while_saving_resumes_from_the_save_before(train, monkey
     train("--resume --out killed")
     train("--steps 9 --out whole")
     assert_same_run("killed", "whole")
+
+
+def test_a_folder_is_locked_until_its_run_dies_and_then_resumes_without_a_checkpoint(train, capsys):
+    with launch("--steps 100000 --checkpoint-every 100000 --seed 3 --out run") as first:
+        try:
+            await_two_steps(first, "run")
+            for flags in ("", "--resume"):
+                train(f"--out run --steps 3 {flags}", status=2)
+                assert "another run is using run" in capsys.readouterr().err
+        finally:
+            first.kill()
+    before = losses("run")
+    train("--out run --resume --steps 2")
+    assert losses("run") == pytest.approx(before[:2]) and checkpoint("run")["settings"]["seed"] == 3
+    assert not Path("run/.start.pt").exists()
+
+
+def test_a_run_that_died_before_its_first_checkpoint_can_start_afresh(train):
+    with at_step_3({0: sys.exit}), pytest.raises(SystemExit):
+        train("--steps 9 --out run")
+    before = Path("run/metrics.jsonl").read_text()
+    for folder in ("run", "whole"):
+        train(f"--steps 4 --seed 1 --out {folder}")
+    assert_same_run("run", "whole")
+    assert Path("run/.metrics.1.jsonl").read_text() == before != ""
+
+
+def test_a_run_of_format_2_goes_on_without_its_linked_subfolders(train, refused):
+    Path("data").mkdir()
+    Path("data/text.txt").write_text(Path("text.txt").read_text())
+    train("--data data --steps 2 --out run")
+    Path("more").mkdir()
+    Path("more/text.txt").write_text("more")
+    Path("data/more").symlink_to("../more")
+    refused("--data data --steps 3 --out run --resume", "the text is not the one")
+    state = checkpoint("run")
+    del state["follow_links"]
+    torch.save(state | {"format_version": 2}, "run/checkpoint.pt")
+    for steps in (3, 4):
+        train(f"--data data --steps {steps} --out run --resume")
+    assert len(metrics("run")) == 4
 
 
 def test_ctrl_c_saves_a_run_that_resumes_exactly(train, capsys):
@@ -156,13 +198,13 @@ def test_a_damaged_checkpoint_is_refused(train, refused):
     for damaged in (b"", whole[: len(whole) // 2], whole.replace(weights, weights[::-1])):
         path.write_bytes(damaged)
         refused("--out run --resume", "is damaged")
-    torch.save(state | {"format_version": 3}, path)
-    refused("--out run --resume", "format version 3, expected 2")
+    torch.save(state | {"format_version": 4}, path)
+    refused("--out run --resume", "format version 4, expected up to 3")
 
 
 def test_the_checkpoint_can_be_skipped(train, refused):
     train("--steps 2 --checkpoint-every 1 --no-checkpoint --out run")
-    assert sorted(os.listdir("run")) == ["loss.png", "metrics.jsonl"]
+    assert sorted(set(os.listdir("run")) - {".lock"}) == ["loss.png", "metrics.jsonl"]
     refused("--out run", "already holds a run; choose another")
 
 

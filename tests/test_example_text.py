@@ -114,3 +114,13 @@ def test_the_shortest_text_is_two_windows():
     assert Corpus(bytes(range(10)), 4, CPU).training_batch(1, 0, 1).tolist() == [[0, 1, 2, 3, 4]]
     with pytest.raises(UserError, match=r"9 bytes.* at least 10"):
         Corpus(bytes(range(9)), 4, CPU)
+
+
+def test_linked_subfolders_are_read_once(write, tmp_path, capsys):
+    write("data/a.txt", b"a")
+    write("elsewhere/b.txt", b"b")
+    links = {"data/first": "elsewhere", "data/second": "elsewhere", "elsewhere/back": "data", "data/gone": "nowhere"}
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert load_text([tmp_path / "data"]) == b"a\nb\n"
+    assert "gone is a link to nothing" in capsys.readouterr().err

@@ -152,3 +152,11 @@ def test_at_a_models_size(tokens, device):
             # The programs that share a tile finish in any order.
             first, *others = (int4_linear(**arguments) for _ in range(20))
             assert all(torch.equal(first, other) for other in others)
+
+
+def test_bytes_may_be_held_as_int8(backend, device):
+    a, b = torch.randint(-8, 8, (5, 64)), torch.randint(-8, 8, (3, 64))
+    a_packed, b_packed = (pack_int4(each).to(device) for each in (a, b))
+    assert torch.equal(unpack_int4(a_packed.view(torch.int8)).cpu(), a.to(torch.int8))
+    for left, right in ((torch.int8, torch.int8), (torch.uint8, torch.int8), (torch.int8, torch.uint8)):
+        assert torch.equal(int4_gemm(a_packed.view(left), b_packed.view(right)).cpu(), (a @ b.T).int())

@@ -18,14 +18,14 @@ from tests.harness import assert_same_bits, dissimilarity
 
 def dequantized(layer):
     codes = nnkit.ops.unpack_int4(layer.packed_weight)[:, : layer.in_features]
-    return codes * layer.scales.T.repeat_interleave(layer.group_size or layer.in_features, 1)
+    return codes * layer.scales.T.repeat_interleave(layer.group_size or layer.in_features, 1)[:, : layer.in_features]
 
 
 def converted_names(model):
     return [name for name, each in model.named_modules(remove_duplicate=False) if isinstance(each, Int4Linear)]
 
 
-@pytest.mark.parametrize(("width", "group_size"), [(1, None), (65, None), (128, 32), (256, 128)])
+@pytest.mark.parametrize(("width", "group_size"), [(1, None), (65, None), (7, 32), (65, 32), (128, 32), (256, 128)])
 def test_it_stays_close_to_its_linear_layer(width, group_size, backend, device):
     linear, x = nn.Linear(width, 24, device=device), torch.randn(2, 3, width, device=device)
     nn.init.normal_(linear.weight)
@@ -37,12 +37,12 @@ def test_it_stays_close_to_its_linear_layer(width, group_size, backend, device):
 def test_rounding_beats_scaling_by_the_largest_weight(monkeypatch):
     linear = nn.Linear(512, 9)
     weight = nn.init.normal_(linear.weight).detach()
-    layer, step = Int4Linear.from_linear(linear), weight.abs().amax(1, keepdim=True) / 7
+    layer, step = Int4Linear.from_linear(linear, group_size=None), weight.abs().amax(1, keepdim=True) / 7
     assert (dequantized(layer) - weight).square().sum() < 0.75 * (
         (weight / step).round() * step - weight
     ).square().sum()
     monkeypatch.setattr(module, "_PIECE", 1024)
-    assert_same_bits(Int4Linear.from_linear(linear).state_dict(), layer.state_dict())
+    assert_same_bits(Int4Linear.from_linear(linear, group_size=None).state_dict(), layer.state_dict())
 
 
 @pytest.mark.parametrize("lowest", [-7, -8])
@@ -90,7 +90,7 @@ def test_the_state_dict():
     assert state["settings"].tolist() == [256, 128]
 
 
-@pytest.mark.parametrize("other", [{"in_features": 63}, {"group_size": 32}, {}], ids=str)
+@pytest.mark.parametrize("other", [{"in_features": 63}, {"group_size": 64}, {}], ids=str)
 def test_another_layers_state_is_refused_whole(other):
     layer, state = Int4Linear(64, 4), Int4Linear(**{"in_features": 64, "out_features": 4} | other).state_dict()
     if not other:
@@ -99,6 +99,25 @@ def test_another_layers_state_is_refused_whole(other):
     with pytest.raises(RuntimeError, match=f"{'settings' if other else 'packed_weight'}: expected .* got"):
         layer.load_state_dict(state, strict=False)
     assert_same_bits(layer.state_dict(), before)
+
+
+def test_groups_are_the_default_and_confine_an_outlier():
+    model = nn.Sequential(nn.Linear(100, 8, bias=False))
+    weight = nn.init.normal_(model[0].weight).detach()
+    weight[:, 0] = 100
+    layer = convert_to_int4(model)[0]
+    assert layer.group_size == Int4Linear(100, 8).group_size == 32
+    assert dissimilarity(dequantized(layer)[:, 32:], weight[:, 32:]) < 0.005
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_default_layer_loads_a_per_channel_state(assign, backend, device):
+    saved, x = Int4Linear(100, 4, group_size=None, device=device), torch.randn(3, 100, device=device)
+    layer = Int4Linear(100, 4, device="meta" if assign else device)
+    layer.load_state_dict(saved.state_dict(), assign=assign)
+    assert_same_bits([layer(x), layer.state_dict()], [saved(x), saved.state_dict()])
+    with pytest.raises(RuntimeError, match="settings: expected"):
+        Int4Linear(128, 4, group_size=64).load_state_dict(Int4Linear(128, 4, group_size=None).state_dict())
 
 
 def test_a_model_converted_on_meta_loads_a_state_dict(device):
@@ -216,6 +235,20 @@ def test_a_converted_transformers_model_is_saved_and_loaded(tmp_path):
     safetensors.torch.load_model(loaded, tmp_path / "int4.safetensors")
     ids = torch.arange(9)[None]
     assert torch.equal(loaded(ids).logits, saved(ids).logits)
+
+
+@pytest.mark.parametrize("part", ["", "model.layers.0.mlp"])
+@pytest.mark.parametrize("given", [False, True])
+def test_save_pretrained_refuses_a_converted_model(part, given, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, **sizes))
+    model.save_pretrained(tmp_path)
+    before = (tmp_path / "model.safetensors").read_bytes()
+    convert_to_int4(model.get_submodule(part))
+    with pytest.raises(TypeError, match=r"from_pretrained cannot read an Int4Linear.*save_model"):
+        model.save_pretrained(tmp_path, state_dict=model.state_dict() if given else None)
+    assert (tmp_path / "model.safetensors").read_bytes() == before
 
 
 def test_a_loaded_layer_keeps_its_activation_bits_and_takes_the_states_dtype():

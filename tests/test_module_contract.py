@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load, save
 from torch import nn
+from torch.optim import swa_utils
 
 import nnkit
 from tests.harness import assert_same_bits, map_tensors, tensors_in
@@ -111,3 +112,36 @@ def test_compiles_to_one_graph(name, backend, device):
     outputs = [each(*arguments) for each in (module, torch.compile(module, fullgraph=True, backend="aot_eager"))]
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), tracked) for output in outputs))
+
+
+@every_module
+def test_an_assigned_bfloat16_export_and_a_cast_by_type_spare_what_must_be_exact(name):
+    built = MODULES[name][0](dtype=torch.bfloat16).state_dict()
+    assigned, typed = MODULES[name][0](device="meta"), MODULES[name][0]().type(torch.bfloat16)
+    export = {key: tensor.bfloat16() if tensor.is_floating_point() else tensor for key, tensor in built.items()}
+    assigned.load_state_dict(export, assign=True)
+    for module in (assigned, typed):
+        assert [each.dtype for each in module.state_dict().values()] == [each.dtype for each in built.values()]
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [{}, {"avg_fn": swa_utils.get_ema_avg_fn(0.9)}, {"multi_avg_fn": swa_utils.get_ema_multi_avg_fn(0.9)}],
+    ids=["equal", "ema", "multi"],
+)
+def test_weight_averaging_copies_the_constants(mean, device):
+    def build():
+        hashed = nnkit.Router(8, 256, 6, hash_vocab_size=99)
+        table, rest = nnkit.Engram(8, 31, row_width=32, fp8=True), [nnkit.Router(8, 4, 2), nnkit.Int4Linear(64, 4)]
+        return nn.Sequential(nnkit.NgramHash(16, 2**24, token_map=range(16)), hashed, table, *rest).to(device)
+
+    averaged = pickle.loads(pickle.dumps(swa_utils.AveragedModel(build(), use_buffers=True)))
+    vars(averaged).update(mean)
+    for step in range(4):
+        model = build()
+        model[3].e_score_correction_bias.fill_(step)
+        averaged.update_parameters(model)
+    found, last = dict(averaged.module.named_buffers()), dict(model.named_buffers())
+    assert 0 < found.pop("3.e_score_correction_bias")[0] < last.pop("3.e_score_correction_bias")[0]
+    assert found.keys() == last.keys() and len(found) == 11
+    assert_same_bits(found, last)

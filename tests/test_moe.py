@@ -265,3 +265,59 @@ def test_more_than_2_to_the_31_routed_elements(device):
     actual, expected = ((out, torch.autograd.grad(out.sum(), x)[0][-64:]) for out in (y[-64:], last))
     for result, truth in zip(actual, expected, strict=True):
         torch.testing.assert_close(result, truth, rtol=0, atol=2e-2 * truth.abs().max().item())
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k"), [(4096, 64, 8), (1000, 256, 6), (101, 7, 3), (3, 9, 2), (5, 4, 4)]
+)
+def test_a_fresh_hash_table_is_even_and_distinct_within_a_token(tokens, experts, top_k, device):
+    table = nnkit.Router(8, experts, top_k, hash_vocab_size=tokens, device=device).tid2eid
+    loads = table.flatten().bincount(minlength=experts)
+    assert len(loads) == experts and loads.max() - loads.min() <= 1 and (table.sort().values.diff() > 0).all()
+
+
+def test_hash_tables_differ_between_tokens_and_layers_and_follow_the_seed():
+    def tables():
+        torch.manual_seed(1)
+        return [nnkit.Router(8, 64, 8, hash_vocab_size=4096).tid2eid.sort().values for _ in range(2)]
+
+    first, second = tables()
+    assert len(torch.cat([first, second]).unique(dim=0)) == 2 * 4096
+    assert torch.equal(first, tables()[0])
+
+
+# Gate and up values, the two routing weights, a row of down_proj and the upstream gradient.
+NEAR_FLOAT16_OVERFLOW = {
+    "large weights": (100.0, 8.0, 0.01, 2.0**-10),
+    "large negative weights": (100.0, -8.0, 0.01, 2.0**-10),
+    "small weights under a large gradient": (0.125, 2.0**-10, 256.0, 2.0**10),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_FLOAT16_OVERFLOW)
+@pytest.mark.parametrize("tokens", [1, 66])
+def test_float16_experts_overflow_no_sooner_than_a_plain_loop(name, tokens, backend, device):
+    value, weight, down, upstream = NEAR_FLOAT16_OVERFLOW[name]
+    indices, width, size = torch.tensor([0, 1], device=device).expand(tokens, 2), 16, 8
+    sizes = {
+        (tokens, width): 1,
+        (2, 2 * size, width): value / width,
+        (2, width, size): down / size,
+        (tokens, 2): weight,
+    }
+
+    def plain(x, gate_up_proj, down_proj, _, weights):
+        hidden = [(x @ matrix.T).chunk(2, -1) for matrix in gate_up_proj]
+        outputs = [(torch.nn.functional.silu(gate) * up) @ down_proj[e].T for e, (gate, up) in enumerate(hidden)]
+        return sum(output * weights[:, e, None] for e, output in enumerate(outputs))
+
+    def results(function, dtype):
+        leaves = [
+            torch.full(shape, fill, device=device).half().to(dtype).requires_grad_() for shape, fill in sizes.items()
+        ]
+        out = function(*leaves[:3], indices, leaves[3])
+        return [each.double() for each in (out, *torch.autograd.grad(out, leaves, torch.full_like(out, upstream)))]
+
+    exact = results(plain, torch.float64)
+    torch.testing.assert_close(results(plain, torch.float16), exact, rtol=0.01, atol=0)
+    torch.testing.assert_close(results(nnkit.ops.moe_experts, torch.float16), exact, rtol=0.01, atol=0)

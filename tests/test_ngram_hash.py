@@ -1,8 +1,10 @@
+import pickle
 from functools import reduce
 from operator import xor
 
 import pytest
 import torch
+from torch.distributed import checkpoint as dcp
 
 import nnkit
 from nnkit import NgramHash
@@ -180,3 +182,48 @@ def test_offsets_of_impossible_tables_are_refused(sizes):
 def test_the_kernels_decline_very_long_ngrams(triton_backend, device):
     with pytest.raises(ValueError, match="n-grams of up to 32 tokens, got 33"):
         NgramHash(50, 10, max_ngram=33, heads=1, device=device)(torch.zeros(1, 2, dtype=torch.int64, device=device))
+
+
+@pytest.mark.parametrize(
+    ("saved", "own", "message"),
+    [
+        ({"pad_id": 0}, {}, "pad_id=2, got pad_id=0"),
+        ({}, {"pad_id": 0}, "pad_id=0, got pad_id=2"),
+        ({"pad_id": 1}, {"pad_id": 0}, "pad_id=0, got pad_id=1"),
+        ({"table_size": 100}, {}, "table_size=31, got columns from 101 rows up"),
+    ],
+)
+def test_a_state_saved_under_other_settings_is_refused(saved, own, message):
+    hasher, ids = NgramHash(16, 31, **own), torch.randint(16, (9,))
+    state, before = NgramHash(**{"vocab_size": 16, "table_size": 31, "layers": (5,)} | saved).state_dict(), hasher(ids)
+    # safetensors keeps the tensors alone.
+    for form in (state, dict(state)) if saved else (state,):
+        with pytest.raises(RuntimeError, match=f"expected a state saved with {message}"):
+            hasher.load_state_dict(form, strict=False)
+    assert torch.equal(hasher(ids), before)
+
+
+def test_num_rows_follows_loaded_columns_of_the_users_own():
+    saved, hasher = NgramHash(16, 31, heads=1), NgramHash(16, 31, heads=1)
+    saved.vocab_sizes.fill_(64)
+    saved.offsets.copy_(nnkit.engram_offsets(saved.vocab_sizes))
+    hasher.load_state_dict(saved.state_dict())
+    assert hasher.num_rows == (128,)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("pad_id", [2, 0])
+def test_what_was_stored_without_its_pad_id_still_loads(pad_id, tmp_path):
+    old, ids = NgramHash(16, 31, layers=(5,), pad_id=pad_id), torch.randint(16, (9,))
+    del old.padding
+    old._version = 1
+    copied, assigned, restored = (NgramHash(16, 31, pad_id=pad_id, device=each) for each in ("cpu", "meta", "cpu"))
+    copied.load_state_dict(old.state_dict())
+    assigned.load_state_dict(old.state_dict(), assign=True)
+    dcp.save(old.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(
+        restored.state_dict(), checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=pad_id != 2)
+    )
+    for hasher in (copied, assigned, restored, pickle.loads(pickle.dumps(old))):
+        assert torch.equal(hasher(ids), old(ids))
+        torch.testing.assert_close(hasher.state_dict(), NgramHash(16, 31, layers=(5,), pad_id=pad_id).state_dict())

@@ -3,9 +3,11 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 import nnkit
 from nnkit import SinkhornOptimizer, split_parameters
@@ -78,8 +80,9 @@ def test_a_tensor_rate_and_a_sparse_gradient_change_nothing(backend, device):
     ("dtype", "settings"),
     [
         (torch.float32, {"momentum_dtype": torch.bfloat16}),
-        (torch.bfloat16, {}),
-        (torch.bfloat16, {"stochastic_rounding": True, "seed": 7}),
+        (torch.bfloat16, {"stochastic_rounding": False}),
+        (torch.bfloat16, {"seed": 7}),
+        (torch.float16, {}),
     ],
 )
 def test_resume_is_bit_exact(dtype, settings, backend, device):
@@ -99,7 +102,7 @@ def test_resume_is_bit_exact(dtype, settings, backend, device):
 
 def test_stochastic_rounding_keeps_small_updates():
     params = [nn.Parameter(torch.ones(32, 64, dtype=torch.bfloat16)) for _ in range(3)]
-    groups = [{"params": params[:1]}, {"params": params[1:], "stochastic_rounding": True}]
+    groups = [{"params": params[:1], "stochastic_rounding": False}, {"params": params[1:]}]
     optimizer = SinkhornOptimizer(groups, 1e-3, gamma=0.5)
     for param in params:
         param.grad = torch.ones_like(param)
@@ -107,6 +110,70 @@ def test_stochastic_rounding_keeps_small_updates():
         optimizer.step()
     assert (params[0] == 1).all() and not torch.equal(params[1], params[2])
     assert params[1].float().mean().item() == pytest.approx(1 - 50 * 5e-4, abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_16_bit_tables_learn_by_default(dtype, sparse, device):
+    start, target = torch.randn(2, 128, 64, device=device).to(dtype).float()
+
+    def progress(dtype):
+        param = nn.Parameter(start.to(dtype, copy=True))
+        optimizer = SinkhornOptimizer([param], 3e-4)
+        for _ in range(200):
+            grad = (param.detach() - target).to(dtype)
+            param.grad = grad.to_sparse(1) if sparse else grad
+            optimizer.step()
+        return (start - target).square().mean() - (param - target).square().mean()
+
+    assert 0.9 < progress(dtype) / progress(torch.float32) < 1.1
+
+
+@pytest.mark.parametrize("number", [np.float32, np.float64, np.array])
+def test_numpy_numbers_step_and_save_as_pythons_do(number):
+    start, runs = table(), []
+    for convert in (float, number):
+        optimizer, file = SinkhornOptimizer([copy.deepcopy(start)], convert(0.25), seed=np.int64(3)), io.BytesIO()
+        train(optimizer, [0])
+        optimizer.param_groups[0]["lr"] = convert(0.5)
+        train(optimizer, [1])
+        optimizer.param_groups[0]["lr"] = convert(0.125)
+        torch.save(optimizer.state_dict(), file)
+        file.seek(0)
+        assert torch.load(file, weights_only=True)["param_groups"][0]["lr"] == 0.125
+        runs.append(optimizer.param_groups[0]["params"])
+    assert_same_bits(*runs)
+
+
+def test_the_op_takes_a_numpy_rate(backend, device):
+    weights, grad = torch.ones(2, 4, 8, device=device), torch.randn(4, 8, device=device)
+    for weight, lr in zip(weights, (0.25, np.float32(0.25)), strict=True):
+        nnkit.ops.sinkhorn_update(weight, grad, torch.zeros_like(grad), lr, steps=1)
+    assert_same_bits(*weights)
+
+
+@pytest.mark.parametrize("option", ["full_state_dict", "cpu_offload", "flatten_optimizer_state_dict"])
+@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+def test_torchs_state_dict_options(option, sparse, device):
+    def step(model, optimizer, index):
+        model(torch.tensor([index, 7], device=device)).sin().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    models, options = (
+        [nn.Embedding(9, 8, sparse=sparse, device=device) for _ in range(2)],
+        StateDictOptions(**{option: True}),
+    )
+    chosen = {"momentum": 0.3, "tau": 0.9, "momentum_dtype": torch.bfloat16}
+    saved, loaded = ((model, SinkhornOptimizer(model.parameters(), 0.1, **chosen)) for model in models)
+    for index in range(4):
+        step(*saved, index)
+    loaded[0].load_state_dict(saved[0].state_dict())
+    set_optimizer_state_dict(*loaded, get_optimizer_state_dict(*saved, options=options), options=options)
+    for run in (saved, loaded):
+        step(*run, 0)
+    assert_same_bits(*([model.weight, optimizer.state[model.weight]] for model, optimizer in (saved, loaded)))
+    assert loaded[1].param_groups[0]["momentum_dtype"] is torch.bfloat16
 
 
 def test_loading_copies_and_runs_hooks_around_the_whole_state():
@@ -132,7 +199,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing():
     optimizer = SinkhornOptimizer([table()], 0.1)
     before = copy.deepcopy(saved(optimizer))
     for state_dict, message in [
-        (saved(SinkhornOptimizer([table()], 0.2), format_version=3), "format version up to 2, got 3"),
+        (saved(SinkhornOptimizer([table()], 0.2), format_version=4), "format version up to 3, got 4"),
         (saved(torch.optim.Adam([table()])), "another optimizer"),
         (saved(SinkhornOptimizer([table(rows=5)], 0.2)), r"momentum_buffer: expected shape \[12, 8\], got \[5, 8\]"),
         (saved(SinkhornOptimizer([table(), table()], 0.2)), r"groups of \[1\] parameters, got \[2\]"),
@@ -162,20 +229,6 @@ def test_a_bad_setting_is_refused_before_any_update(name, value):
     with pytest.raises(ValueError, match=name):
         train(optimizer, [0])
     assert torch.equal(first, before) and not optimizer.state
-
-
-@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
-def test_a_gradient_that_is_not_finite_changes_nothing_on_a_cpu(fault):
-    params = [table(), table()]
-    optimizer = SinkhornOptimizer(params, 0.1)
-    train(optimizer, [0])
-    before = copy.deepcopy([params, optimizer.state_dict()["state"]])
-    params[1].grad[2, 1] = fault
-    with pytest.raises(ValueError, match="grad: expected finite rows"):
-        optimizer.step()
-    with pytest.raises(ValueError, match="grad: expected finite rows"):
-        nnkit.ops.sinkhorn_update(params[1], params[1].grad, optimizer.state[params[1]]["momentum_buffer"], 0.1)
-    assert_same_bits([params, optimizer.state_dict()["state"]], before)
 
 
 def test_a_backend_that_declines_one_parameter_updates_none(triton_backend, device):

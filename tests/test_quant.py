@@ -1,4 +1,4 @@
-"""FP8 and MXFP4: exact encodings, the edge cases of groups, layouts, and full sizes."""
+"""FP8, MXFP8 and MXFP4: exact encodings, the edge cases of groups, layouts, and full sizes."""
 
 import math
 
@@ -17,7 +17,7 @@ from tests.harness import DTYPES, assert_quantizes, assert_same_bits
 
 # The interpreter's NumPy warns of overflows and NaNs, which are meant here.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
-formats = pytest.mark.parametrize("fmt", ["fp8", "mxfp4"])
+formats = pytest.mark.parametrize("fmt", ["fp8", "mxfp8", "mxfp4"])
 
 
 def assert_equal(actual, expected):
@@ -109,6 +109,8 @@ def test_a_value_that_is_not_finite_spoils_its_group_alone(fmt, fault, backend, 
     data, scales = ops.quantize(x, 32, fmt)
     if fmt == "fp8":
         assert scales[:, 0].isnan().all() and data.float()[:, :32].isnan().all()
+    elif fmt == "mxfp8":
+        assert (scales[:, 0] == 255).all() and data.float()[:, :32].isnan().all()
     else:
         assert (scales[:, 0] == 255).all() and (data[:, :16] == 0).all()
     values = ops.dequantize(data, scales)
@@ -118,14 +120,14 @@ def test_a_value_that_is_not_finite_spoils_its_group_alone(fmt, fault, backend, 
 @formats
 def test_a_group_of_zeros(fmt, backend, device):
     data, scales = ops.quantize(torch.zeros(32, device=device), 32, fmt)
-    assert scales.item() == (pytest.approx(1e-10 / 448, rel=1e-6, abs=0) if fmt == "fp8" else 127 - 35)
+    assert scales.item() == {"fp8": pytest.approx(1e-10 / 448, rel=1e-6, abs=0), "mxfp8": 85, "mxfp4": 92}[fmt]
     assert (data.view(torch.uint8) == 0).all()
 
 
 def test_the_clamp_holds_on_every_path(backend, device):
     x = torch.full((3, 64), 50.0, device=device)
     x[1, 0] = x[2, 32] = math.nan
-    for fmt, expected in (("fp8", 100.0), ("mxfp4", 96.0)):
+    for fmt, expected in (("fp8", 100.0), ("mxfp8", 96.0), ("mxfp4", 96.0)):
         values = ops.dequantize(*ops.silu_and_mul_quant(x, 32, fmt, 10.0))
         assert (values[0] == expected).all() and values[1:].isnan().all()
 
@@ -153,8 +155,26 @@ def test_sizes_that_do_not_fit_are_refused(backend, device):
     data, scales = ops.quantize(x)
     with pytest.raises(ValueError, match=r"scales: expected shape .* of the 384 values in a row, got \[2, 2\]"):
         ops.dequantize(data, scales[:, :2])
-    with pytest.raises(TypeError, match=r"scales: expected dtype torch\.float32, got torch\.uint8"):
-        ops.dequantize(data, scales.byte())
+    with pytest.raises(TypeError, match=r"scales: expected dtype torch\.float32 or .*, got torch\.float16"):
+        ops.dequantize(data, scales.half())
+
+
+@formats
+def test_groups_are_by_default_the_formats_own(fmt, backend, device):
+    x, size = torch.randn(2, 256, device=device), 128 if fmt == "fp8" else 32
+    for op in (ops.quantize, ops.silu_and_mul_quant):
+        assert_same_bits(op(x, fmt=fmt), op(x, size, fmt))
+
+
+def test_mxfp8_rounds_its_scales_up_to_powers_of_two_and_is_an_fp8_tables_format(backend, device):
+    x = torch.zeros(3, 32, device=device)
+    x[:, 0] = torch.tensor([448, 448.00004, -1], device=device)
+    data, scales = ops.quantize(x, fmt="mxfp8")
+    assert scales.flatten().tolist() == [127, 128, 119] and data.float()[:, 0].tolist() == [448, 224, -256]
+    table = nnkit.Engram(8, 3, row_width=32, fp8=True, device=device).embed
+    table.load_state_dict({"weight": data, "scale": scales})
+    for held in (scales, scales.view(torch.float8_e8m0fnu)):
+        assert_same_bits(ops.dequantize(data, held), table(torch.arange(3, device=device)))
 
 
 @pytest.mark.parametrize(("rows", "width"), [(12, 384), (1, 384), (12, 128)])

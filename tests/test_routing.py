@@ -230,7 +230,7 @@ def test_a_fresh_hash_table_is_balanced_and_distinct(device):
 @on_a_cpu
 def test_hash_routing_checks_the_ids_of_live_tokens():
     router, x, ids = Router(16, 8, 2, hash_vocab_size=40), torch.randn(2, 16), torch.tensor([1, -100])
-    assert router(x, input_ids=ids, mask=ids >= 0).indices.tolist() == [[2, 3], [-1, -1]]
+    assert router(x, input_ids=ids, mask=ids >= 0).indices.tolist() == [router.tid2eid[1].tolist(), [-1, -1]]
     with pytest.raises(ValueError, match="input_ids: expected ids from 0 to 39, got -100"):
         router(x, input_ids=ids)
     with pytest.raises(ValueError, match="input_ids: expected the token ids"):
@@ -241,6 +241,16 @@ def test_hash_routing_checks_the_ids_of_live_tokens():
 def test_replaying_an_unknown_expert_is_an_error():
     with pytest.raises(ValueError, match="indices: expected ids below"):
         Router(16, 8, 2)(torch.randn(16), indices=torch.tensor([0, 8]))
+
+
+@pytest.mark.tilelang
+@pytest.mark.parametrize("scoring", ["sqrtsoftplus", "sigmoid", "softmax"])
+def test_a_top_1_router_learns_and_its_weights_stay_constant(scoring, device):
+    logits, upstream = torch.randn(9, 4, device=device, requires_grad=True), torch.randn(9, 1, device=device)
+    weights, indices = moe_topk_gate(logits, 1, scoring=scoring, route_scale=1.5)
+    torch.testing.assert_close(weights, torch.full_like(weights, 1.5), rtol=3e-7, atol=0)
+    logarithms = nnkit.functional.routing.expert_scores(logits, scoring).gather(1, indices).log()
+    torch.testing.assert_close(*(torch.autograd.grad(each, logits, upstream) for each in (weights, 1.5 * logarithms)))
 
 
 def test_groups_too_small_for_top_k_are_refused():

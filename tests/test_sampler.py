@@ -6,8 +6,7 @@ import torch
 import nnkit
 from nnkit import TopKSampler
 from nnkit.functional import _sampling
-from tests.harness import DTYPES
-from tests.test_backend import run_python
+from tests.harness import DTYPES, assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -206,14 +205,13 @@ def test_a_cuda_graph_draws_anew_on_each_replay(device):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("top_k", 0),
-        ("top_k", torch.tensor([1, 0])),
-        ("top_k", torch.tensor([1, 6])),
+        ("top_k", -2),
+        ("top_k", torch.ones(2)),
         ("temperature", -1.0),
-        ("temperature", torch.tensor([1.0, math.inf])),
+        ("temperature", math.inf),
         ("temperature", torch.ones(3)),
         ("top_p", 1.5),
-        ("min_p", torch.tensor([0.0, math.nan])),
+        ("min_p", math.nan),
         ("generator", 0),
     ],
 )
@@ -236,12 +234,32 @@ def test_seeds_need_positions_and_exclude_a_generator(device):
             TopKSampler()(logits, **arguments)
 
 
-@pytest.mark.gpu
-def test_a_bad_setting_on_a_gpu_is_asserted(backend):
-    code = f"""
-import torch, nnkit
-nnkit.set_backend({backend!r})
-print(nnkit.TopKSampler(None)(torch.randn(2, 9).cuda(), top_p=torch.tensor([0.5, 2.0]).cuda()).tolist())
-"""
-    done = run_python(code)
-    assert done.returncode and "top_p: expected numbers from 0 to 1" in done.stderr + done.stdout
+@pytest.mark.parametrize("most", [None, 5])
+def test_a_row_with_a_bad_setting_is_greedy_and_disturbs_no_other(most, device):
+    faults = [("top_k", -2), *(("temperature", value) for value in (-1, math.inf, math.nan))]
+    faults += [(name, value) for name in ("top_p", "min_p") for value in (-0.1, 2, math.nan)]
+    rows, sampler = 2 * len(faults), TopKSampler(most)
+    good = {"top_k": 4, "temperature": 2.0, "top_p": 0.9, "min_p": 0.01}
+    settings = {name: torch.full((rows,), value, device=device) for name, value in good.items()}
+    logits, keys = torch.randn(rows, 40, device=device), seeded(rows, device) | {"return_logprobs": True}
+    expected = sampler(logits, **settings, **keys)
+    for row, (name, value) in enumerate(faults):
+        settings[name][2 * row] = value
+    ids, logprobs = sampler(logits, **settings, **keys)
+    assert torch.equal(ids[1::2], expected[0][1::2]) and torch.equal(logprobs[1::2], expected[1][1::2])
+    assert torch.equal(ids[::2], logits[::2].argmax(-1)) and logprobs[::2].isnan().all()
+
+
+@pytest.mark.parametrize("width", [96, 99])
+def test_a_top_k_of_0_or_minus_1_is_no_limit_and_a_rows_own_may_exceed_the_modules(width, device):
+    logits = torch.randn(32, 2, width, device=device)[:, -1]
+    keys = seeded(32, device) | {"return_logprobs": True, "temperature": 3.0}
+    whole = TopKSampler(None)(logits.contiguous(), **keys)
+    for unlimited in (0, -1):
+        assert_same_bits(TopKSampler(unlimited)(logits, **keys), whole)
+        assert_same_bits(TopKSampler(5)(logits, top_k=unlimited, **keys), whole)
+    limits = [0, 3, -1, 20]
+    mixed = TopKSampler(5)(logits, top_k=torch.tensor(limits * 8, device=device), **keys)
+    for first, limit in enumerate(limits):
+        expected = TopKSampler(limit)(logits, **keys)
+        torch.testing.assert_close(*([each[first::4] for each in result] for result in (mixed, expected)))

@@ -7,7 +7,6 @@ from nnkit import functional, ops
 from tests.cases import CASES
 from tests.cases.case import Maker
 from tests.harness import assert_same_bits, dissimilarity, run
-from tests.test_backend import run_python
 
 
 def direct_form(direction, steps, tau=1e-3, eps=1e-20):
@@ -49,16 +48,27 @@ def test_an_all_zero_gradient_moves_nothing(backend, device):
     assert not balanced(torch.zeros(5, 3, device=device)).any()
 
 
-@pytest.mark.gpu
-def test_a_gradient_that_is_not_finite_is_reported_on_a_gpu():
-    code = """
-import torch, nnkit
-weight = torch.ones(4, 16, device="cuda")
-nnkit.ops.sinkhorn_update(weight, weight / 0, torch.zeros_like(weight), 0.1, steps=1)
-torch.cuda.synchronize()
-"""
-    done = run_python(code)
-    assert done.returncode != 0 and "grad: expected finite rows" in done.stderr
+@pytest.mark.parametrize("width", [24, 300, 8200])
+@pytest.mark.parametrize("gradient", [0.0, 1e-2, 1.0, 1e3])
+def test_the_first_round_is_right_however_the_gradient_compares_with_the_momentum(width, gradient, backend, device):
+    # The kernels guess the mask from the gradient. These rows lie on both sides of the mask, and of the guess.
+    rows = 300 if width < 8200 else 6
+    sizes = torch.logspace(0, -5, rows, device=device)[torch.randperm(rows)].unsqueeze(1)
+    buffer, grad = torch.randn(2, rows, width, device=device) * sizes
+    grad[::2], grad[1::2] = gradient * grad[::2], 0
+    weight, direction = torch.zeros_like(grad), 0.25 * buffer.double() + 0.75 * grad.double()
+    ops.sinkhorn_update(weight, grad, buffer, 1.0, momentum=0.5, gamma=1.0, steps=3)
+    torch.testing.assert_close(-weight.double(), direct_form(direction, 3), rtol=0, atol=1e-5)
+
+
+@pytest.mark.tilelang
+@pytest.mark.parametrize("shape", [(), (0,), (5000,), (3, 0), (2, 3, 700)], ids=str)
+def test_the_momentum_update_takes_any_shape(shape, backend, device):
+    grad, buffer = torch.randn(shape, device=device), torch.randn(shape[::-1], device=device)
+    buffer = buffer.permute(tuple(reversed(range(len(shape)))))
+    momentum = 0.9 * buffer + 0.1 * grad
+    direction = ops.sinkhorn_momentum_update(grad, buffer, 0.9)
+    torch.testing.assert_close([buffer, direction], [momentum, 0.9 * momentum + 0.1 * grad])
 
 
 @pytest.mark.tilelang(narrow=True)
@@ -78,19 +88,28 @@ def test_finalize_in_place_and_into_another_dtype(backend, device):
 
 
 @pytest.mark.tilelang(narrow=True)
-def test_stochastic_rounding_is_unbiased_and_the_same_on_every_backend(backend, device):
+@pytest.mark.parametrize(
+    ("dtype", "start", "spacing"),
+    [
+        (torch.bfloat16, 1, 2**-8),
+        (torch.float16, 1, 2**-11),
+        (torch.float16, 2**-20, 2**-24),
+        (torch.float16, 0, 2**-24),
+    ],
+    ids=str,
+)
+def test_stochastic_rounding_is_unbiased_and_the_same_on_every_backend(dtype, start, spacing, backend, device):
     def updated(update, seed):
-        weight, grad = torch.ones(64, 256, device=device, dtype=torch.bfloat16), torch.ones(64, 256, device=device)
+        weight, grad = torch.full((64, 256), start, device=device, dtype=dtype), torch.ones(64, 256, device=device)
         seed = torch.tensor(seed, device=device)
-        # A quarter of bfloat16's spacing below 1.
-        update(weight, grad, torch.zeros_like(grad), 2**-10, gamma=1.0, steps=1, rounding_seed=seed)
+        update(weight, grad, torch.zeros_like(grad), spacing / 4, gamma=1.0, steps=1, rounding_seed=seed)
         return weight
 
     weight = updated(ops.sinkhorn_update, 2**40 + 5)
-    assert set(weight.unique().tolist()) == {1 - 2**-8, 1}
-    assert (weight < 1).float().mean().item() == pytest.approx(0.25, abs=0.015)
+    assert set(weight.unique().tolist()) == {start - spacing, start}
+    assert (weight < start).float().mean().item() == pytest.approx(0.25, abs=0.015)
     assert_same_bits(weight, updated(functional.sinkhorn_update, 2**40 + 5))
-    both_down = (weight < 1) & (updated(ops.sinkhorn_update, 2**40 + 6) < 1)
+    both_down = (weight < start) & (updated(ops.sinkhorn_update, 2**40 + 6) < start)
     assert both_down.float().mean().item() == pytest.approx(0.25**2, abs=0.01)
 
 

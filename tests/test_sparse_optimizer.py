@@ -1,5 +1,6 @@
 """Sparse gradients give the dense algorithm's result, in the optimizer and in clipping."""
 
+import contextlib
 import copy
 import io
 import math
@@ -154,9 +155,10 @@ def test_resume_is_bit_exact(momentum_dtype, backend, device):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint_wakes_no_row(tmp_path):
-    def build():
-        embedding = nn.Embedding(2000, 8, sparse=True)
+def test_a_distributed_checkpoint_resumes_exactly(tmp_path, device):
+    def build(seed):
+        torch.manual_seed(seed)
+        embedding = nn.Embedding(200, 8, sparse=True, device=device)
         return embedding, SinkhornOptimizer(embedding.parameters(), 0.01, momentum=0.7, steps=3)
 
     def train(embedding, optimizer, steps):
@@ -165,15 +167,34 @@ def test_a_distributed_checkpoint_wakes_no_row(tmp_path):
             optimizer.step()
             optimizer.zero_grad()
 
-    unbroken, resumed = build(), build()
-    train(*unbroken, range(80))
-    dcp.save(dict(zip("mo", get_state_dict(*unbroken), strict=True)), checkpoint_id=tmp_path)
+    unbroken, saved, resumed = build(0), build(0), build(1)
+    for run in (unbroken, saved):
+        train(*run, range(80))
+    dcp.save(dict(zip("mo", get_state_dict(*saved), strict=True)), checkpoint_id=tmp_path)
     loaded = dict(zip("mo", get_state_dict(*resumed), strict=True))
     dcp.load(loaded, checkpoint_id=tmp_path)
     set_state_dict(*resumed, model_state_dict=loaded["m"], optim_state_dict=loaded["o"])
-    for run in (unbroken, resumed):
+    for run in (unbroken, saved, resumed):
         train(*run, range(80, 90))
-    torch.testing.assert_close(resumed[0].weight, unbroken[0].weight, rtol=0, atol=1e-6)
+        assert_same_bits([run[0].weight, *run[1].state.values()], [unbroken[0].weight, *unbroken[1].state.values()])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_format_version_2_loads(tmp_path):
+    embedding, state = (
+        nn.Embedding(ROWS, 8, sparse=True),
+        {"momentum_buffer": torch.randn(ROWS, 8), "step": torch.tensor(5)},
+    )
+    group = {"lr": 0.1, "momentum": 0.9, "nesterov": True, "steps": 3, "tau": 1e-3, "gamma": 0.18, "eps": 1e-20}
+    group |= {"weight_decay": 0.0, "momentum_dtype": torch.float32, "stochastic_rounding": False, "seed": 0}
+    saved = {"state": {"weight": state}, "param_groups": [group | {"format_version": 2, "params": ["weight"]}]}
+    dcp.save({"o": saved}, checkpoint_id=tmp_path)
+    optimizer = SinkhornOptimizer(embedding.parameters(), 1.0)
+    loaded = {"o": get_state_dict(embedding, optimizer)[1]}
+    dcp.load(loaded, checkpoint_id=tmp_path)
+    set_state_dict(embedding, optimizer, model_state_dict=embedding.state_dict(), optim_state_dict=loaded["o"])
+    assert_same_bits(optimizer.state[embedding.weight], state)
+    assert {name: optimizer.param_groups[0][name] for name in group} == group
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -230,7 +251,7 @@ def test_state_of_format_version_1_continues(backend, device):
     optimizer.step()
     nnkit.functional.sinkhorn_update(expected, param.grad.to_dense().cpu(), buffer, 0.1, momentum=0.9, steps=3)
     torch.testing.assert_close(param.cpu(), expected)
-    assert optimizer.state[param]["step"] == 6 and optimizer.state_dict()["param_groups"][0]["format_version"] == 2
+    assert optimizer.state[param]["step"] == 6 and optimizer.state_dict()["param_groups"][0]["format_version"] == 3
 
     halved = optimizer.state_dict()
     halved["state"] = {0: {name: value for name, value in halved["state"][0].items() if name != "row_decay"}}
@@ -247,8 +268,9 @@ def test_a_faulty_gradient_changes_nothing_on_a_cpu(row, value):
     optimizer.step()
     before = copy.deepcopy([params, optimizer.state_dict()["state"]])
     params[1].grad = sparse_rows([row] * 1000, torch.full((1000, 8), value))
-    with pytest.raises(ValueError, match=r"^grad: expected"):
+    with contextlib.nullcontext() if row == 3 else pytest.raises(ValueError, match=r"^grad: expected"):
         optimizer.step()
+    assert optimizer.skipped_steps == (row == 3)
     assert_same_bits([params, optimizer.state_dict()["state"]], before)
 
 

@@ -105,7 +105,11 @@ def record(flags: argparse.Namespace, settings: Settings) -> dict[str, Any]:
     """What `complete` needs in order to resume, from any working directory."""
     remembered = {name: getattr(flags, name) for name in ("preset", "encoding", "steps")}
     data = [str(path.absolute()) for path in map(Path, flags.data)]
-    return {"flags": {**remembered, "data": data}, "settings": dataclasses.asdict(settings)}
+    return {
+        "flags": {**remembered, "data": data},
+        "follow_links": flags.follow_links,
+        "settings": dataclasses.asdict(settings),
+    }
 
 
 def _integer(low: int) -> Callable[[str], int]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 import torch
+from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -18,7 +19,7 @@ from tiny import UserError
 
 Row = dict[str, Any]
 
-_FORMAT_VERSION = 2
+_FORMAT_VERSION = 3
 _DEFAULT_PARENT = Path("runs")
 
 
@@ -28,10 +29,12 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.plot = path / "loss.png"
         self.checkpoint = path / "checkpoint.pt"
+        # A checkpoint of step 0, without the weights that its seed gives. It stays until there is a real one.
+        self.start = path / ".start.pt"
 
     @classmethod
-    def create(cls, path: Path | None) -> Self:
-        """Claim `path`, or else the next of runs/1, runs/2, …. An earlier run is never overwritten."""
+    def create(cls, path: Path | None, held: contextlib.ExitStack) -> Self:
+        """Claim `path`, or else the next of runs/1, runs/2, …. Only an unfinished run with no checkpoint gives way."""
         if path is None:
             _DEFAULT_PARENT.mkdir(exist_ok=True)
             for number in itertools.count(max(_default_runs(), default=0) + 1):
@@ -43,11 +46,16 @@ class RunFolder:
         if path.exists() and not path.is_dir():
             raise UserError(f"--out: {path} is a file, not a folder")
         run = cls(path)
-        if run.outputs():
+        path.mkdir(parents=True, exist_ok=True)
+        run.lock(held)
+        if run.checkpoint.exists() or (run.plot.exists() and not run.start.exists()):
             advice = "add --resume to continue it, or choose" if run.checkpoint.exists() else "choose"
             raise UserError(f"--out: {path} already holds a run; {advice} another folder")
-        path.mkdir(parents=True, exist_ok=True)
-        run.metrics.touch(exist_ok=False)
+        if run.metrics.exists() and run.metrics.stat().st_size:
+            unused = (path / f".metrics.{number}.jsonl" for number in itertools.count(1))
+            run.metrics.rename(next(name for name in unused if not name.exists()))
+        run.plot.unlink(missing_ok=True)
+        run.metrics.touch()
         return run
 
     @classmethod
@@ -57,7 +65,17 @@ class RunFolder:
             if not (numbers := _default_runs()):
                 raise UserError(f"--resume: there is no numbered run in {_DEFAULT_PARENT}/; name a folder with --out")
             path = _DEFAULT_PARENT / str(max(numbers))
-        return cls(path)
+        run = cls(path)
+        if not (run.checkpoint.is_file() or run.start.is_file()):
+            raise UserError(f"--resume: there is no checkpoint at {run.checkpoint}")
+        return run
+
+    def lock(self, held: contextlib.ExitStack) -> None:
+        """Keep other runs out until `held` closes. The system lets go for a process that dies."""
+        try:
+            held.enter_context(FileLock(self.path / ".lock", blocking=False))
+        except Timeout:
+            raise UserError(f"--out: another run is using {self.path}; stop it, or choose another folder") from None
 
     def outputs(self) -> list[Path]:
         return [path for path in (self.metrics, self.plot, self.checkpoint) if path.exists()]
@@ -92,32 +110,36 @@ class RunFolder:
             figure.savefig(file, format="png", dpi=130)
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
+        path = self.checkpoint if state["history"] else self.start
         try:
-            with _replacing(self.checkpoint) as file:
+            with _replacing(path) as file:
                 torch.save({"format_version": _FORMAT_VERSION, **state}, file)
         except RuntimeError as error:
             # torch reports a full disk as a fault of its archive writer.
             if isinstance(error.__context__, OSError):
-                raise UserError(f"cannot write {self.checkpoint}: {error.__context__.strerror}") from None
+                raise UserError(f"cannot write {path}: {error.__context__.strerror}") from None
             raise
+        if path != self.start:
+            self.start.unlink(missing_ok=True)
 
     def load_checkpoint(self) -> dict[str, Any]:
-        if not self.checkpoint.is_file():
-            raise UserError(f"--resume: there is no checkpoint at {self.checkpoint}")
+        path = self.checkpoint if self.checkpoint.is_file() else self.start
         try:
             # torch.load skips the checksums, so it would take damaged weights without a word.
-            with zipfile.ZipFile(self.checkpoint) as archive:
+            with zipfile.ZipFile(path) as archive:
                 if archive.testzip() is not None:
                     raise zipfile.BadZipFile
-            state = torch.load(self.checkpoint, map_location="cpu", weights_only=True)
+            state = torch.load(path, map_location="cpu", weights_only=True)
         except (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, RuntimeError, ValueError):
-            raise UserError(f"--resume: {self.checkpoint} is damaged, or is not a checkpoint of this script") from None
+            raise UserError(f"--resume: {path} is damaged, or is not a checkpoint of this script") from None
         version = state.get("format_version") if isinstance(state, dict) else None
+        if version not in range(1, _FORMAT_VERSION + 1):
+            raise UserError(f"--resume: {path} has format version {version}, expected up to {_FORMAT_VERSION}")
         if version == 1:
             # It had each MoE in a wrapper.
             state["model"] = {name.replace(".moe.", "."): tensor for name, tensor in state["model"].items()}
-        elif version != _FORMAT_VERSION:
-            raise UserError(f"--resume: {self.checkpoint} has format version {version}, expected {_FORMAT_VERSION}")
+        # The text of a run that began before format 3 is without its linked subfolders.
+        state.setdefault("follow_links", False)
         return state
 
 

@@ -32,7 +32,7 @@ class _NotTextError(UserError):
     pass
 
 
-def load_text(sources: Sequence[Path | str], encoding: str | None = None) -> bytes:
+def load_text(sources: Sequence[Path | str], encoding: str | None = None, follow_links: bool = True) -> bytes:
     """The files and folders in `sources` as UTF-8. With none, the standard library's top-level modules."""
     if not sources:
         library = Path(sysconfig.get_path("stdlib"))
@@ -43,16 +43,16 @@ def load_text(sources: Sequence[Path | str], encoding: str | None = None) -> byt
     for source in map(Path, sources):
         if not source.exists():
             raise UserError(f"--data: {source} does not exist")
-        text = _read_folder(source, encoding) if source.is_dir() else _read_file(source, encoding)
+        text = _read_folder(source, encoding, follow_links) if source.is_dir() else _read_file(source, encoding)
         if not text:
             raise UserError(f"--data: {source} holds no text")
         texts.append(text)
     return "".join(texts).encode()
 
 
-def _read_folder(folder: Path, encoding: str | None) -> str:
+def _read_folder(folder: Path, encoding: str | None, follow_links: bool) -> str:
     texts, skipped = [], []
-    for path in _visible_files(folder):
+    for path in _visible_files(folder, follow_links):
         try:
             texts.append(_read_file(path, encoding))
         except _NotTextError as error:
@@ -64,20 +64,28 @@ def _read_folder(folder: Path, encoding: str | None) -> str:
     return "".join(texts)
 
 
-def _visible_files(folder: Path) -> Iterator[Path]:
+def _visible_files(folder: Path, follow_links: bool) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise error
 
-    for parent, folders, files in os.walk(folder, onerror=refuse):
+    seen = set()
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=follow_links):
+        # A link may lead to a folder that has been read already, or round in a circle.
+        if (place := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(place)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         # A run's own output would change the text between a start and its resume.
         outputs = RunFolder(Path(parent)).outputs()
         paths = (Path(parent, name) for name in sorted(files) if not name.startswith("."))
-        yield from (path for path in paths if path.is_file() and path not in outputs)
+        yield from (path for path in paths if (path.is_file() or not path.exists()) and path not in outputs)
 
 
 def _read_file(path: Path, encoding: str | None) -> str:
     """The file's text, the same however it was saved. It ends in one newline unless it is blank."""
+    if not path.exists():
+        raise _NotTextError(f"{path} is a link to nothing")
     raw = path.read_bytes()
     codec = _choose_codec(raw, encoding)
     if "\0" in raw.decode(codec, errors="replace"):

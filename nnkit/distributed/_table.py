@@ -24,6 +24,7 @@ class ShardedTable(EngramTable):
     @torch._disable_dynamo
     def forward(self, rows: Tensor) -> Tensor:
         check.tensor("rows", rows, (...,), dtypes=check.INDICES, device=self.weight.device)
+        self._allow_wide_gradient()
         wanted, places = rows.flatten().long().unique(return_inverse=True)
         route = self._route(wanted)
         asked = route.carry(wanted.int()).long() - first_row(self.weight)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from nnkit.functional import _checks as check
 from nnkit.functional._precision import compute_dtype, no_autocast
-from nnkit.functional._values import require
 from nnkit.functional.routing import topk_gate
 
 # Resolves probabilities of 1e-12, and leaves a 62-bit draw uniform to 2⁻²² after its reduction to this range.
@@ -56,22 +55,17 @@ def check_sample(
         raise ValueError(f"generator: expected one on {device}, got one on {generator.device}")
 
 
-def require_valid_settings(
-    most: int | None,
-    top_k: Tensor | None,
-    temperature: float | Tensor | None,
-    top_p: float | Tensor | None,
-    min_p: float | Tensor | None,
-) -> None:
-    if top_k is not None:
-        require(top_k >= 1, "top_k: expected at least 1")
-        if most is not None:
-            require(top_k.long() <= min(most, 2**63 - 1), "top_k: expected at most the module's top_k")
+def _valid_rows(
+    logits: Tensor, top_k: Tensor | None, temperature: float | Tensor, top_p: float | Tensor, min_p: float | Tensor
+) -> Tensor:
+    """Which rows [..., 1] have only settings that `check_sample` would take as numbers."""
+    valid = logits.new_ones(logits.shape[:-1], dtype=torch.bool) if top_k is None else top_k >= -1
     if isinstance(temperature, Tensor):
-        require(temperature.isfinite() & (temperature >= 0), "temperature: expected finite numbers of at least 0")
-    for name, share in (("top_p", top_p), ("min_p", min_p)):
+        valid = valid & temperature.isfinite() & (temperature >= 0)
+    for share in (top_p, min_p):
         if isinstance(share, Tensor):
-            require((share >= 0) & (share <= 1), f"{name}: expected numbers from 0 to 1")
+            valid = valid & (share >= 0) & (share <= 1)
+    return valid.unsqueeze(-1)
 
 
 def _per_row(setting: float | Tensor, logits: Tensor) -> Tensor:
@@ -141,13 +135,15 @@ def sample(
 ) -> tuple[Tensor, Tensor]:
     """An id [...] for each row of logits [..., V], and the logarithm of the chance that it had.
 
-    A row keeps its `top_k` best, or without that `most`, or without that all.
+    A row keeps its `top_k` best, or without that `most`, or without that all. A `top_k` of 0 or -1 keeps all too.
+    A row with a setting out of range is greedy, and its logarithm is NaN.
     """
     check_sample(logits, most, top_k, temperature, top_p, min_p, generator, seeds, positions)
-    require_valid_settings(most, top_k, temperature, top_p, min_p)
-    count = min(most or logits.shape[-1], logits.shape[-1])
-    settings = [_per_row(setting, logits) for setting in (temperature, top_p, min_p)]
-    ids, mass = _candidates(logits, count, count if top_k is None else top_k.unsqueeze(-1), *settings)
+    vocabulary, valid = logits.shape[-1], _valid_rows(logits, top_k, temperature, top_p, min_p)
+    count = min(most or vocabulary, vocabulary) if top_k is None else vocabulary
+    kept = count if top_k is None else top_k.where(top_k > 0, vocabulary).unsqueeze(-1)
+    heat, *shares = (_per_row(setting, logits) for setting in (temperature, top_p, min_p))
+    ids, mass = _candidates(logits, count, kept, heat.where(valid, 0), *shares)
     total = mass.sum(-1, keepdim=True)
     if seeds is None or positions is None:
         point = random_bits(logits, generator).unsqueeze(-1) % total
@@ -159,4 +155,5 @@ def sample(
     slot = (mass.cumsum(-1) <= point).sum(-1, keepdim=True)
     drawn, dtype = ids.gather(-1, slot), compute_dtype(logits)
     logprob = (mass.gather(-1, slot).to(dtype) / total.to(dtype)).log()
-    return drawn.squeeze(-1), logprob.where(logits.gather(-1, drawn) > -math.inf, -math.inf).squeeze(-1)
+    logprob = logprob.where(logits.gather(-1, drawn) > -math.inf, -math.inf).where(valid, math.nan)
+    return drawn.squeeze(-1), logprob.squeeze(-1)

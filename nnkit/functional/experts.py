@@ -101,6 +101,10 @@ def moe_experts(
         rows = _Dispatch.apply(x.reshape(-1, x.shape[-1]).to(dtype), owners, token_places)
         row_weights = _Dispatch.apply(weights.where(routed, 0.0).reshape(-1, 1), order, places.unsqueeze(-1))
         hidden = silu_and_mul(grouped_linear(rows, gate_up_proj.to(dtype), ends), limit, compute_dtype(x))
-        # Weighting ahead of the second product spares backward from keeping its wider output.
-        rows = grouped_linear((hidden * row_weights).to(dtype), down_proj.to(dtype), ends)
-        return _Combine.apply(rows, owners, token_places).view(x.shape)
+        if dtype == torch.float16:
+            # Weighted hidden values could overflow where the result does not.
+            rows = grouped_linear(hidden.to(dtype), down_proj.to(dtype), ends) * row_weights.float()
+        else:
+            # Weighting ahead of the second product spares backward from keeping its wider output.
+            rows = grouped_linear((hidden * row_weights).to(dtype), down_proj.to(dtype), ends)
+        return _Combine.apply(rows, owners, token_places).view(x.shape).to(dtype)

@@ -12,7 +12,8 @@ from nnkit.functional._values import require
 
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 _UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
-PACKED = (torch.uint8,)
+# The same bytes, however they are held.
+PACKED = (torch.uint8, torch.int8)
 # With 2 more, a sum of products −8 · −8 would reach 2³¹.
 MAX_GEMM_WIDTH = 2**25 - 2
 # A sum of products 127 · −8 stays in int32.
@@ -21,6 +22,8 @@ MAX_LINEAR_WIDTH = 2**21
 _EXACT_WIDTH = 2**13
 # The least magnitude that a token is scaled by. It keeps the scale and its inverse normal numbers.
 LEAST_AMAX = 2.0**-100
+# The kernels pad a row to whole runs of this size, so only its groups suit any width: the last may be shorter.
+GROUP_SIZE = 32
 
 
 def pack_int4(x: Tensor) -> Tensor:
@@ -45,9 +48,9 @@ def pack_int4(x: Tensor) -> Tensor:
 
 
 def unpack_int4(packed: Tensor) -> Tensor:
-    """The inverse of `pack_int4`: uint8 [..., K/2] to int8 [..., K]."""
+    """The inverse of `pack_int4`: bytes [..., K/2], as uint8 or int8, to int8 [..., K]."""
     check.tensor("packed", packed, (..., "K/2"), dtypes=PACKED)
-    return (unpack_nibbles(packed).to(torch.int8) ^ 8) - 8
+    return (unpack_nibbles(packed.view(torch.uint8)).to(torch.int8) ^ 8) - 8
 
 
 def _exact_product(a: Tensor, b: Tensor) -> Tensor:
@@ -78,7 +81,7 @@ def check_int4_settings(width: int, group_size: int | None, activation_bits: int
         check.integer("group_size", group_size)
         if group_size not in (32, 64) and group_size % 128:
             raise ValueError(f"group_size: expected None, 32, 64 or a multiple of 128, got {group_size}")
-        if width % group_size:
+        if width % group_size and group_size != GROUP_SIZE:
             raise ValueError(f"group_size: expected a divisor of the {width} input features, got {group_size}")
 
 
@@ -90,8 +93,8 @@ def check_int4_linear(
     if width > MAX_LINEAR_WIDTH:
         raise ValueError(f"x: expected up to {MAX_LINEAR_WIDTH} features, got {width}")
     check_int4_settings(width, group_size, activation_bits)
-    check.tensor("packed_weight", packed_weight, ("N", (width + 1) // 2), dtypes=PACKED, device=x.device)
-    groups, outputs = width // (group_size or width), packed_weight.shape[0]
+    check.tensor("packed_weight", packed_weight, ("N", (width + 1) // 2), dtypes=(torch.uint8,), device=x.device)
+    groups, outputs = -(-width // (group_size or width)), packed_weight.shape[0]
     check.tensor("scales", scales, (groups, outputs), dtypes=check.WIDE_FLOATS, device=x.device)
     if bias is not None:
         check.tensor("bias", bias, (outputs,), device=x.device)

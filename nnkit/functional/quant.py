@@ -1,4 +1,4 @@
-"""Quantisation in groups along the last dimension, to FP8 or MXFP4. Nothing here has a gradient."""
+"""Quantisation in groups along the last dimension, to FP8, MXFP8 or MXFP4. Nothing here has a gradient."""
 
 import torch
 from torch import Tensor
@@ -9,25 +9,31 @@ from nnkit.functional._precision import compute_dtype
 from nnkit.functional.activation import check_gate_and_up, check_limit, silu_and_mul
 
 GROUP_SIZES = (32, 64, 128)
+# The MX standard has groups of 32, and Hopper's block-scaled product groups of 128.
+DEFAULT_GROUP_SIZES = {"fp8": 128, "mxfp8": 32, "mxfp4": 32}
 # Keeps the scale of a group of zeros, and its reciprocal, finite.
 MIN_AMAX = 1e-10
+E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 
 
-def _check_settings(width: int, group_size: int, fmt: str, scale_layout: str) -> None:
+def _check_settings(width: int, group_size: int | None, fmt: str, scale_layout: str) -> None:
+    check.choice("fmt", fmt, tuple(DEFAULT_GROUP_SIZES))
+    group_size = DEFAULT_GROUP_SIZES[fmt] if group_size is None else group_size
     check.integer("group_size", group_size)
     check.choice("group_size", group_size, GROUP_SIZES)
     if width % group_size:
         raise ValueError(f"group_size: expected a divisor of the quantised width {width}, got {group_size}")
-    check.choice("fmt", fmt, ("fp8", "mxfp4"))
     check.choice("scale_layout", scale_layout, ("row", "column"))
 
 
-def check_quantize(x: Tensor, group_size: int, fmt: str, scale_layout: str) -> None:
+def check_quantize(x: Tensor, group_size: int | None, fmt: str, scale_layout: str) -> None:
     check.tensor("x", x, (..., "width"))
     _check_settings(x.shape[-1], group_size, fmt, scale_layout)
 
 
-def check_silu_and_mul_quant(x: Tensor, group_size: int, fmt: str, limit: float | None, scale_layout: str) -> None:
+def check_silu_and_mul_quant(
+    x: Tensor, group_size: int | None, fmt: str, limit: float | None, scale_layout: str
+) -> None:
     check_gate_and_up(x)
     _check_settings(x.shape[-1] // 2, group_size, fmt, scale_layout)
     check_limit(limit)
@@ -39,8 +45,8 @@ def unpacked_width(data: Tensor) -> int:
 
 def check_dequantize(data: Tensor, scales: Tensor, out_dtype: torch.dtype) -> None:
     check.tensor("data", data, (..., "width"), dtypes=(check.FP8, torch.uint8))
-    dtype = torch.uint8 if data.dtype == torch.uint8 else torch.float32
-    check.tensor("scales", scales, (*data.shape[:-1], "groups"), dtypes=(dtype,), device=data.device)
+    dtypes = E8M0_DTYPES if data.dtype == torch.uint8 else (torch.float32, *E8M0_DTYPES)
+    check.tensor("scales", scales, (*data.shape[:-1], "groups"), dtypes=dtypes, device=data.device)
     width, groups = unpacked_width(data), scales.shape[-1]
     if not any(groups * size == width for size in GROUP_SIZES):
         raise ValueError(
@@ -50,21 +56,29 @@ def check_dequantize(data: Tensor, scales: Tensor, out_dtype: torch.dtype) -> No
     check.choice("out_dtype", out_dtype, check.FLOATS)
 
 
-def quantize(x: Tensor, group_size: int = 128, fmt: str = "fp8", *, scale_layout: str = "row") -> tuple[Tensor, Tensor]:
+def quantize(
+    x: Tensor, group_size: int | None = None, fmt: str = "fp8", *, scale_layout: str = "row"
+) -> tuple[Tensor, Tensor]:
     """Data and scales [..., d/group_size] from x [..., d]. A group's amax is its largest size, at least 1e-10.
 
     "fp8": float8_e4m3fn data [..., d], and float32 scales amax/448.
+    "mxfp8": the same data, and uint8 E8M0 scales, amax/448 rounded up to a power of two.
     "mxfp4": uint8 data [..., d/2] of E2M1 pairs, and uint8 E8M0 scales, amax/6 rounded up to a power of two.
-    A group with a NaN or an infinity gets a NaN scale. With `scale_layout="column"` the scales' last
-    dimension is outermost in memory, as torch's block-scaled matrix product wants it.
+    `group_size` is by default 128 for the first, and 32 for the others. A group with a NaN or an infinity gets a NaN
+    scale. With `scale_layout="column"` the scales' last dimension is outermost in memory, as torch's block-scaled
+    matrix product wants it.
     """
     check_quantize(x, group_size, fmt, scale_layout)
+    group_size = group_size or DEFAULT_GROUP_SIZES[fmt]
     groups = x.detach().contiguous().to(compute_dtype(x)).unflatten(-1, (x.shape[-1] // group_size, group_size))
     amax = groups.abs().amax(-1, keepdim=True).clamp(min=MIN_AMAX).float()
     # Products with reciprocals have the same bits on every device. torch's division by a number does not.
     if fmt == "fp8":
         scales = (amax * (1 / E4M3_MAX)).where(amax.isfinite(), torch.nan)
         data = to_e4m3(groups * scales.reciprocal())
+    elif fmt == "mxfp8":
+        scales = to_e8m0(amax * (1 / E4M3_MAX))
+        data = to_e4m3(groups / from_e8m0(scales))
     else:
         scales = to_e8m0(amax * (1 / E2M1_MAX))
         data = to_e2m1((groups / from_e8m0(scales)).where(scales != E8M0_NAN, 0.0))
@@ -76,7 +90,7 @@ def quantize(x: Tensor, group_size: int = 128, fmt: str = "fp8", *, scale_layout
 
 
 def silu_and_mul_quant(
-    x: Tensor, group_size: int = 128, fmt: str = "fp8", limit: float | None = None, *, scale_layout: str = "row"
+    x: Tensor, group_size: int | None = None, fmt: str = "fp8", limit: float | None = None, *, scale_layout: str = "row"
 ) -> tuple[Tensor, Tensor]:
     """`quantize` of the unrounded `silu_and_mul(x, limit)`, from x [..., 2d] = [gate, up]."""
     check_silu_and_mul_quant(x, group_size, fmt, limit, scale_layout)
@@ -87,7 +101,8 @@ def dequantize(data: Tensor, scales: Tensor, *, out_dtype: torch.dtype = torch.b
     """The values [..., d] that `quantize`'s results stand for. Dtypes and shapes tell the format and group size."""
     check_dequantize(data, scales, out_dtype)
     data, scales = data.detach(), scales.detach()
-    values, factors = (from_e2m1(data), from_e8m0(scales)) if data.dtype == torch.uint8 else (data.float(), scales)
+    values = from_e2m1(data) if data.dtype == torch.uint8 else data.float()
+    factors = scales if scales.dtype == torch.float32 else from_e8m0(scales.view(torch.uint8))
     groups = values.unflatten(-1, (scales.shape[-1], values.shape[-1] // scales.shape[-1]))
     wide = torch.promote_types(out_dtype, torch.float32)
     return (groups.to(wide) * factors.unsqueeze(-1)).flatten(-2).to(out_dtype).contiguous()

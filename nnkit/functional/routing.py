@@ -130,6 +130,8 @@ def moe_topk_gate(
         indices = topk_gate(s + bias)
         weights = route_scale·normalize_weight(s[indices]), or route_scale·s[indices] without `normalize`
 
+    A lone weight over itself is constant, so with `top_k=1` the divisor is detached, and the router still learns.
+
     `bias` [E] only selects, and gets no gradient. With `num_groups` contiguous groups of experts, a
     token chooses within the `top_groups` groups whose two best s + bias have the largest sum.
 
@@ -157,4 +159,6 @@ def moe_topk_gate(
     # Not a gather, whose backward adds with atomics.
     chosen = indices.unsqueeze(-1) == torch.arange(num_experts, device=logits.device)
     weights = scores.unsqueeze(-2).where(chosen, 0.0).sum(-1)
-    return route_scale * (normalize_weight(weights) if normalize else weights), indices
+    if normalize:
+        weights = normalize_weight(weights) if top_k > 1 else weights / (weights.detach() + 1e-20)
+    return route_scale * weights, indices

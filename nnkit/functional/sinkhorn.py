@@ -10,10 +10,10 @@ from torch import Tensor
 
 from nnkit.functional import _checks as check
 from nnkit.functional._precision import compute_dtype
-from nnkit.functional._values import require
 
 MOMENTUM_DTYPES = (torch.float32, torch.bfloat16, torch.float64)
-_NOT_FINITE = "grad: expected finite rows, got one whose norm is NaN or infinite"
+# The bits of a float32 that each 16-bit dtype lacks.
+DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _LOW_32_BITS = 2**32 - 1
 
 
@@ -29,7 +29,7 @@ def _check_writable(name: str, target: Tensor) -> None:
 
 
 def check_sinkhorn_momentum_update(grad: Tensor, momentum_buffer: Tensor, beta1: float, nesterov: bool) -> None:
-    _check_table("grad", grad)
+    check.tensor("grad", grad, (...,))
     check.tensor("momentum_buffer", momentum_buffer, grad.shape, dtypes=MOMENTUM_DTYPES, device=grad.device)
     _check_writable("momentum_buffer", momentum_buffer)
     check.number("beta1", beta1, high=1.0, open_high=True)
@@ -38,16 +38,12 @@ def check_sinkhorn_momentum_update(grad: Tensor, momentum_buffer: Tensor, beta1:
 
 @torch.no_grad()
 def sinkhorn_momentum_update(grad: Tensor, momentum_buffer: Tensor, beta1: float, nesterov: bool = True) -> Tensor:
-    """Set M = β·M + (1 − β)·G in place, and return the float32 direction [rows, width].
+    """Set M = β·M + (1 − β)·G in place, and return the float32 direction. All three have the same shape, any.
 
     The direction is β·M + (1 − β)·G with Nesterov and M without, from the new M before it is rounded.
     """
     check_sinkhorn_momentum_update(grad, momentum_buffer, beta1, nesterov)
-    dtype = compute_dtype(grad, momentum_buffer)
-    fresh = (1 - beta1) * grad.to(dtype)
-    momentum = fresh.add(momentum_buffer, alpha=beta1)
-    momentum_buffer.copy_(momentum)
-    return fresh.add_(momentum, alpha=beta1) if nesterov else momentum
+    return advance(grad, momentum_buffer, float(beta1), nesterov)
 
 
 def _check_scaled_matrix(matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float) -> None:
@@ -134,25 +130,22 @@ def check_update_tensors(weight: Tensor, grad: Tensor, momentum_buffer: Tensor, 
     _check_writable("momentum_buffer", momentum_buffer)
     if rounding_seed is not None:
         check.tensor("rounding_seed", rounding_seed, (), dtypes=(torch.int64,), device=weight.device)
-        if weight.dtype != torch.bfloat16:
-            raise TypeError(f"weight: expected torch.bfloat16 when rounding_seed is given, got {weight.dtype}")
+        if weight.dtype not in DROPPED_BITS:
+            raise TypeError(f"weight: expected a 16-bit dtype when rounding_seed is given, got {weight.dtype}")
 
 
-def check_gradient_values(grad: Tensor) -> None:
-    """On a CPU, refuse a gradient that is not finite before it reaches the momentum."""
-    if grad.is_cpu:
-        require(torch.linalg.vector_norm(grad, dim=-1, dtype=compute_dtype(grad)).isfinite(), _NOT_FINITE)
+def row_norms(table: Tensor) -> Tensor:
+    """Unrounded. If a gradient's are finite, so is all that a step makes of it."""
+    return torch.linalg.vector_norm(table, dim=1, dtype=compute_dtype(table))
 
 
-def require_finite(row_norm: Tensor) -> None:
-    # One NaN would mask every row from here on, and training would stall unseen.
-    require(row_norm.isfinite(), _NOT_FINITE)
-
-
-def initial_row_scale(row_norm: Tensor, tau: float) -> Tensor:
-    """1 for a row whose norm exceeds tau times the mean, else 0."""
-    require_finite(row_norm)
-    return (row_norm > tau * row_norm.mean()).to(row_norm.dtype)
+def advance(grad: Tensor, momentum_buffer: Tensor, beta: float, nesterov: bool, finite: Tensor | None = None) -> Tensor:
+    """`sinkhorn_momentum_update`. If the bool scalar `finite` is False, nothing changes and the direction is 0."""
+    fresh = (1 - beta) * grad.to(compute_dtype(grad, momentum_buffer))
+    momentum = fresh.add(momentum_buffer, alpha=beta)
+    momentum_buffer.copy_(momentum if finite is None else momentum.where(finite, momentum_buffer))
+    direction = fresh.add_(momentum, alpha=beta) if nesterov else momentum
+    return direction if finite is None else direction.masked_fill_(~finite, 0)
 
 
 def next_col_scale(col_scale: Tensor, col_sumsq: Tensor, eps: float) -> Tensor:
@@ -174,24 +167,32 @@ def _scramble(bits: Tensor) -> Tensor:
     return bits ^ (bits >> 16)
 
 
-def _round_stochastically(table: Tensor, rows: Tensor, seed: Tensor) -> Tensor:
-    """Round float32 to bfloat16, up with a probability equal to the fraction that is dropped."""
-    columns = torch.arange(table.shape[1], device=table.device)
+def _round_stochastically(table: Tensor, rows: Tensor, seed: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round float32 to 16 bits, up with a probability equal to the fraction that is dropped."""
+    columns, spacing = torch.arange(table.shape[1], device=table.device), 2 ** DROPPED_BITS[dtype]
     key = _scramble(_scramble(seed & _LOW_32_BITS) ^ ((seed >> 32) & _LOW_32_BITS))
     row_key = _scramble(_scramble(rows & _LOW_32_BITS) ^ key)
-    noise = (_scramble(row_key.unsqueeze(1) ^ columns) & 0xFFFF).int()
-    rounded = ((table.view(torch.int32) + noise) & -0x10000).view(torch.float32)
-    return rounded.where(table.isfinite(), table).bfloat16()
+    noise = (_scramble(row_key.unsqueeze(1) ^ columns) & (spacing - 1)).int()
+
+    def rounded(values: Tensor) -> Tensor:
+        return ((values.view(torch.int32) + noise) & -spacing).view(torch.float32).where(values.isfinite(), values)
+
+    if dtype == torch.bfloat16:
+        return rounded(table).to(dtype)
+    # float16's subnormals are spaced as its lowest normal numbers are, so they are rounded among those.
+    tiny = torch.finfo(dtype).tiny
+    lift = torch.where(table < 0, -tiny, tiny).float() * (table.abs() < tiny)
+    return (rounded(table + lift) - lift).to(dtype)
 
 
 def descended(
-    weight: Tensor, ids: Tensor, balanced: Tensor, lr: float | Tensor, weight_decay: float, rounding_seed: Tensor | None
+    weight: Tensor, ids: Tensor, balanced: Tensor, rate: Tensor, weight_decay: float, rounding_seed: Tensor | None
 ) -> Tensor:
     """The new values of `weight`, which holds the rows `ids` of a table."""
-    dtype = compute_dtype(weight, balanced)
-    rate = rate_on(weight.device, lr, dtype)
-    updated = weight.to(dtype) * (1 - rate * weight_decay) - rate * balanced
-    return updated if rounding_seed is None else _round_stochastically(updated.float(), ids, rounding_seed)
+    updated = weight.to(compute_dtype(weight, balanced)) * (1 - rate * weight_decay) - rate * balanced
+    return (
+        updated if rounding_seed is None else _round_stochastically(updated.float(), ids, rounding_seed, weight.dtype)
+    )
 
 
 @torch.no_grad()
@@ -209,7 +210,7 @@ def sinkhorn_update(
     eps: float = 1e-20,
     weight_decay: float = 0.0,
     rounding_seed: Tensor | None = None,
-) -> None:
+) -> Tensor:
     """One optimizer step, in place on `weight` [rows, width] and `momentum_buffer`.
 
     Rows of the momentum direction whose norm is at most tau times the mean are zeroed. Then rows and
@@ -217,16 +218,21 @@ def sinkhorn_update(
 
         weight = (1 − lr·weight_decay)·weight − gamma·lr·√width·U
 
-    With `rounding_seed`, an int64 scalar tensor, a bfloat16 weight is rounded stochastically.
+    With `rounding_seed`, an int64 scalar tensor, a 16-bit weight is rounded stochastically.
+
+    Returns a bool scalar: whether the gradient's rows have finite norms. If not, nothing has changed.
     """
     check_update_settings(lr, momentum, nesterov, steps, tau, gamma, eps, weight_decay)
     check_update_tensors(weight, grad, momentum_buffer, rounding_seed)
-    check_gradient_values(grad)
-    direction = sinkhorn_momentum_update(grad, momentum_buffer, momentum, nesterov)
-    row_scale = initial_row_scale(torch.linalg.vector_norm(direction, dim=1), tau)
+    finite = row_norms(grad).sum() < math.inf
+    direction = advance(grad, momentum_buffer, momentum, nesterov, finite)
+    row_norm = row_norms(direction)
+    row_scale = (row_norm > tau * row_norm.mean()).to(row_norm.dtype)
     col_scale = direction.new_ones(direction.shape[1])
     for _ in range(steps // 2):
         col_scale = next_col_scale(col_scale, sinkhorn_step(direction, row_scale, col_scale, eps)[1], eps)
     balanced = sinkhorn_finalize(direction, row_scale, col_scale, eps, gamma * math.sqrt(weight.shape[1]))
     ids = torch.arange(weight.shape[0], device=weight.device)
-    weight.copy_(descended(weight, ids, balanced, lr, weight_decay, rounding_seed))
+    rate = rate_on(weight.device, lr, compute_dtype(weight, balanced)) * finite
+    weight.copy_(descended(weight, ids, balanced, rate, weight_decay, rounding_seed))
+    return finite

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from nnkit.functional._checks import FP8
 from nnkit.functional.lookup import SCALE_GROUP
 from nnkit.modules._host_memory import can_pin, host_empty, pin
+from nnkit.modules._layer import Layer
 from nnkit.modules._projection import INIT_STD
 from nnkit.modules._shards import first_row, is_distributed, local_part, normal_
 from nnkit.ops.fetch import Fetch
@@ -28,12 +29,13 @@ def _empty(shape: torch.Size | tuple[int, ...], dtype: torch.dtype, device: torc
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-class EngramTable(nn.Module):
+class EngramTable(Layer):
     """`weight` [num_rows, row_width]. With `on_host` it follows the model's dtype, but stays in CPU memory.
 
     With `fp8`, it is a buffer that keeps its dtype, beside the E8M0 bytes `scale` [num_rows, row_width/32].
     """
 
+    _constant_names = ("weight", "scale")
     weight: Tensor
     scale: Tensor | None
 
@@ -59,7 +61,7 @@ class EngramTable(nn.Module):
             self.weight, self.scale = nn.Parameter(weight), None
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
+    def _initialise(self) -> None:
         if self.scale is not None:
             local_part(self.scale).fill_(127 + _INIT_EXPONENT)
             _fill_in_pieces(self.weight, INIT_STD * 2.0**-_INIT_EXPONENT)
@@ -138,8 +140,14 @@ class EngramTable(nn.Module):
         self._fetches = [each for each in self._fetches if each is not fetch]
         return (fetch or self._start_fetch(rows)).result(ids, self.weight, self.sparse)
 
+    def _allow_wide_gradient(self) -> None:
+        """On a CPU torch cannot add sparse float16 tensors, so such a gradient comes in float32."""
+        if self.sparse and self.weight.dtype == torch.float16 and self.weight.is_cpu and self.weight.is_leaf:
+            self.weight.grad_dtype = None
+
     def forward(self, rows: Tensor) -> Tensor:
         """The rows' contents [..., row_width], on the device of their ids [...]. FP8 comes out as bfloat16."""
+        self._allow_wide_gradient()
         if rows.device.type == "cuda" and self.weight.is_cpu:
             return self._fetched(rows)
         return engram_lookup(rows.unsqueeze(-1), self.weight, self.scale, self.sparse)

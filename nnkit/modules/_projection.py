@@ -3,12 +3,13 @@
 import torch
 from torch import nn
 
+from nnkit.modules._layer import Layer
 from nnkit.modules._shards import laid_out_like, normal_
 
 INIT_STD = 0.02
 
 
-class Projection(nn.Linear):
+class Projection(Layer, nn.Linear):
     """A linear layer without bias. It starts normal, but for its last `zero_outputs` rows.
 
     It owns that rule so that resetting a model's modules gives the same start in any order.
@@ -27,8 +28,7 @@ class Projection(nn.Linear):
         self.zero_outputs = zero_outputs
         super().__init__(in_features, out_features, bias=False, device=device, dtype=dtype)
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def _initialise(self) -> None:
         normal_(self.weight, INIT_STD)
         if self.zero_outputs:
             # A slice of a sharded weight would be a copy.

@@ -62,6 +62,14 @@ def sum_over(values: Tensor, mesh: Any, dims: Any = None) -> Tensor:
     return total.to(values.device)
 
 
+def share_first(tensor: Tensor, mesh: Any) -> None:
+    """Give every rank of a mesh the values that its first rank has."""
+    sent = tensor.to(mesh.device_type).contiguous()
+    for dim in range(mesh.ndim):
+        torch.distributed.broadcast(sent, group=mesh.get_group(dim), group_src=0)
+    tensor.copy_(sent)
+
+
 def normal_(tensor: Any, std: float) -> None:
     """`nn.init.normal_`. That gives all shards the same values on a CPU, where DTensor has no generator of its own."""
     if not (is_distributed(tensor) and tensor.is_cpu):

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from nnkit.functional.conv import TAPS
+from nnkit.modules._layer import Layer
 from nnkit.modules.engram_cache import EngramCache, advance_cache
 from nnkit.modules.engram_gate import EngramGate
 from nnkit.ops.conv import engram_conv
 
 
-class ShortConv(nn.Module):
+class ShortConv(Layer):
     """x + w + SiLU(conv(RMSNorm(w))) on x [..., S, streams, hidden_size], where w is the gated value.
 
     The norm is per stream. `weight` [streams, hidden_size, taps] is depthwise, with the oldest tap first.
@@ -29,7 +30,7 @@ class ShortConv(nn.Module):
         self.weight = nn.Parameter(torch.empty(streams, hidden_size, TAPS, device=device, dtype=dtype))
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
+    def _initialise(self) -> None:
         nn.init.ones_(self.norm_weight)
         nn.init.zeros_(self.weight)
 

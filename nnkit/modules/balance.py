@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from nnkit.functional import _checks as check
 from nnkit.functional.balance import bias_direction
 from nnkit.modules._shards import sum_over
+from nnkit.modules._wrappers import data_parallel_group, note_wrapper
 from nnkit.modules.router import Router
 
 if TYPE_CHECKING:
@@ -25,9 +26,9 @@ class ExpertLoad(NamedTuple):
 
     @property
     def max_violation(self) -> Tensor:
-        """The largest load over the mean load, less 1. It is 0 for an even load, or none."""
+        """The largest load over the mean load, less 1. It is 0 for an even load, and NaN for none."""
         total = self.counts.sum(-1)
-        return (self.counts.amax(-1) * self.counts.shape[-1] - total).float() / total.clamp(min=1)
+        return (self.counts.amax(-1) * self.counts.shape[-1] - total).float() / total
 
     @property
     def idle(self) -> Tensor:
@@ -36,12 +37,12 @@ class ExpertLoad(NamedTuple):
 
     @property
     def entropy(self) -> Tensor:
-        """The load's entropy over log(num_experts): 1 for an even load or none, 0 if one expert has it all."""
+        """The load's entropy over log(num_experts): 1 for an even load, 0 if one expert has it all, NaN for none."""
         total, experts = self.counts.sum(-1), self.counts.shape[-1]
         if experts == 1:
-            return torch.ones_like(total, dtype=torch.float32)
+            return total.float() / total
         nats = torch.special.entr(self.counts.float() / total.unsqueeze(-1)).sum(-1)
-        return (nats / math.log(experts)).where(total > 0, 1.0)
+        return nats / math.log(experts)
 
 
 @torch.no_grad()
@@ -53,13 +54,19 @@ def balance_experts(
     Call it once per optimizer step, after the last backward. `model` is a Router or holds some. Returns their
     loads since the last call, by their names in `model.named_modules()`. A `rate` of 0 only measures.
 
-    The loads are first summed over `group`, whose ranks must all make this call. By default, a router that
-    `nnkit.distributed.shard` has sharded sums over its mesh, and any other sums nothing.
+    The loads are first summed over `group`, whose ranks must all make this call. By default these are the ranks
+    that train a router together, under DistributedDataParallel, `fully_shard` or `nnkit.distributed.shard`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
     check.number("rate", rate)
-    routers = {name: module for name, module in model.named_modules() if isinstance(module, Router)}
+    routers = {}
+    for name, module in model.named_modules():
+        if isinstance(module, Router):
+            routers[name] = module
+        elif isinstance(module, nn.parallel.DistributedDataParallel):
+            # A copy of a wrapper comes to be without a constructor.
+            note_wrapper(module, module.module)
     if not routers:
         raise ValueError(f"model: expected it to hold a Router, got a {type(model).__name__} without one")
     for ranks, members in _by_ranks(list(routers.values()), group).items():
@@ -79,10 +86,13 @@ def balance_experts(
         for name, own, direction in zip(names, counts, bias_direction(counts).float(), strict=True):
             loads[name] = ExpertLoad(own)
             if (bias := routers[name].e_score_correction_bias) is not None:
+                if bias.itemsize < 4:
+                    # Some loaders and wrappers cast buffers themselves, and a step would round away.
+                    bias = routers[name].e_score_correction_bias = bias.float()
                 biases.append(bias)
                 directions.append(direction.to(bias.device))
         if biases and rate:
-            torch._foreach_add_(biases, directions, alpha=rate)
+            torch._foreach_add_(biases, directions, alpha=float(rate))
     return {name: loads[name] for name in routers}
 
 
@@ -94,8 +104,8 @@ def _by_ranks(routers: list[Router], group: Any) -> dict[Any, list[Router]]:
         return {group: routers}
     found: dict[Any, list[Router]] = {}
     for router in routers:
-        if router._mesh is not None:
-            found.setdefault(router._mesh, []).append(router)
+        if (ranks := router._sharded_over()) is not None or (ranks := data_parallel_group(router)) is not None:
+            found.setdefault(ranks, []).append(router)
     return found
 
 

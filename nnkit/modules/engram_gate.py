@@ -5,9 +5,10 @@ from torch import Tensor, nn
 
 from nnkit import ops
 from nnkit.functional import _checks as check
+from nnkit.modules._layer import Layer
 
 
-class EngramGate(nn.Module):
+class EngramGate(Layer):
     """Adds a value to each stream of x [..., streams, hidden_size], as far as the stream matches its key.
 
     `weight_hidden` and `weight_embed` are the RMSNorm weights of the streams and of the keys.
@@ -34,7 +35,7 @@ class EngramGate(nn.Module):
         self.weight_embed = nn.Parameter(torch.empty(streams, hidden_size, device=device, dtype=dtype))
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
+    def _initialise(self) -> None:
         nn.init.ones_(self.weight_hidden)
         nn.init.ones_(self.weight_embed)
 

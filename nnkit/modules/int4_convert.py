@@ -6,7 +6,7 @@ from typing import TypeGuard, TypeVar
 
 from torch import nn
 
-from nnkit.functional.int4 import check_int4_settings
+from nnkit.functional.int4 import GROUP_SIZE, check_int4_settings
 from nnkit.modules._projection import Projection
 from nnkit.modules.int4_linear import Int4Linear
 
@@ -14,7 +14,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def convert_to_int4(
-    model: M, *, group_size: int | None = None, activation_bits: int = 8, skip: Iterable[str] = ()
+    model: M, *, group_size: int | None = GROUP_SIZE, activation_bits: int = 8, skip: Iterable[str] = ()
 ) -> M:
     """Replace the linear layers of `model` by `Int4Linear`s, in place, and return it. An error changes nothing.
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from nnkit.functional import _checks as check
-from nnkit.functional.int4 import MAX_LINEAR_WIDTH, check_int4_settings, pack_int4
-from nnkit.modules._float32 import KeepsFloat32, at_least_float32
+from nnkit.functional.int4 import GROUP_SIZE, MAX_LINEAR_WIDTH, check_int4_settings, pack_int4
+from nnkit.modules._layer import Layer, at_least_float32, mark_filled
+from nnkit.ops._callers import is_called_from
 from nnkit.ops.int4 import int4_linear
 
 # The codes that a group's largest magnitude may be scaled to. Past −8 it is clipped, for finer steps elsewhere.
@@ -19,13 +20,14 @@ _PEAK_CODES = (7.0, -7.5, -8.0, -8.5, -9.0)
 _PIECE = 2**22
 
 
-class Int4Linear(KeepsFloat32):
+class Int4Linear(Layer):
     """`nn.Linear` with 4-bit weights, and activations rounded per token to `activation_bits`, 8 or 4.
 
-    Each output channel has one scale, or one for each `group_size` inputs. It has no gradient.
+    Each output channel has a scale for each `group_size` inputs, or with None only one. It has no gradient.
     """
 
     _float32_names = ("scales",)
+    _constant_names = ("packed_weight", "scales", "bias", "settings")
     packed_weight: Tensor
     scales: Tensor
     bias: Tensor | None
@@ -37,7 +39,7 @@ class Int4Linear(KeepsFloat32):
         out_features: int,
         bias: bool = True,
         *,
-        group_size: int | None = None,
+        group_size: int | None = GROUP_SIZE,
         activation_bits: int = 8,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -51,14 +53,15 @@ class Int4Linear(KeepsFloat32):
         self.in_features, self.out_features = in_features, out_features
         self.group_size, self.activation_bits = group_size, activation_bits
         self._dtype = dtype or torch.get_default_dtype()
-        empty, groups = torch.empty(0, device=device, dtype=dtype).new_empty, in_features // (group_size or in_features)
+        empty = torch.empty(0, device=device, dtype=dtype).new_empty
+        groups = -(-in_features // (group_size or in_features))
         self.register_buffer("packed_weight", empty(out_features, (in_features + 1) // 2, dtype=torch.uint8))
         self.register_buffer("scales", empty(groups, out_features, dtype=at_least_float32(dtype)))
         self.register_buffer("bias", empty(out_features) if bias else None)
         self.register_buffer("settings", empty(2, dtype=torch.int64))
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
+    def _initialise(self) -> None:
         """Uniform weights and bias within ±in_features^-½, as in `nn.Linear`."""
         bound = self.in_features**-0.5
         for rows in self.packed_weight.split(self._piece_rows()):
@@ -70,7 +73,7 @@ class Int4Linear(KeepsFloat32):
 
     @classmethod
     @torch.no_grad()
-    def from_linear(cls, linear: nn.Linear, *, group_size: int | None = None, activation_bits: int = 8) -> Self:
+    def from_linear(cls, linear: nn.Linear, *, group_size: int | None = GROUP_SIZE, activation_bits: int = 8) -> Self:
         """Round a layer's weights to the nearest codes. The result has its device and dtype, and shares no memory."""
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear: expected an nn.Linear, got {type(linear).__name__}")
@@ -87,11 +90,12 @@ class Int4Linear(KeepsFloat32):
         layer.settings.copy_(torch.tensor(layer._settings(), device="cpu"))
         if layer.bias is not None:
             layer.bias.copy_(_finite("linear.bias", bias))
-        step = layer._piece_rows()
+        step, width = layer._piece_rows(), layer.in_features
         for rows in (slice(first, first + step) for first in range(0, len(weight), step)):
-            groups = _finite("linear.weight", weight[rows]).unflatten(1, (len(layer.scales), -1))
-            codes, scales = _round_groups(groups.to(layer.scales.dtype))
-            layer.packed_weight[rows], layer.scales[:, rows] = _pack(codes.flatten(1)), scales.T
+            padded = nn.functional.pad(_finite("linear.weight", weight[rows]), (0, -width % (group_size or width)))
+            codes, scales = _round_groups(padded.unflatten(1, (len(layer.scales), -1)).to(layer.scales.dtype))
+            layer.packed_weight[rows], layer.scales[:, rows] = _pack(codes.flatten(1)[:, :width]), scales.T
+        mark_filled(layer)
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
@@ -108,6 +112,15 @@ class Int4Linear(KeepsFloat32):
         weight = weight.as_subclass(_NoWeight)
         weight.layer = self
         return weight
+
+    @property
+    def _tied_weights_keys(self) -> None:
+        """transformers asks every module for these before it writes a model's weights, and nothing else."""
+        if is_called_from("save_pretrained"):
+            raise TypeError(
+                "save_pretrained: from_pretrained cannot read an Int4Linear back, and would draw random weights. "
+                "Use safetensors.torch.save_model, and load_model on a model that is converted in the same way"
+            )
 
     def extra_repr(self) -> str:
         return (
@@ -129,13 +142,19 @@ class Int4Linear(KeepsFloat32):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
         # torch would copy the tensors whose shapes happen to fit, and cast any dtype to uint8.
         settings, packed = (state_dict.get(prefix + name) for name in ("settings", "packed_weight"))
-        errors = arguments[-1]
-        if isinstance(settings, Tensor) and not settings.is_meta and settings.tolist() != self._settings():
+        errors, scales = arguments[-1], state_dict.get(prefix + "scales")
+        saved = settings.tolist() if isinstance(settings, Tensor) and not settings.is_meta else self._settings()
+        # A layer with the default groups takes one scale a channel too.
+        per_channel = self.group_size == GROUP_SIZE and saved == [self.in_features, 0]
+        per_channel &= getattr(scales, "shape", None) == (1, self.out_features)
+        if saved != self._settings() and not per_channel:
             expected = f"[in_features, group_size or 0] = {self._settings()}"
-            errors.append(f"{prefix}settings: expected {expected}, got {settings.tolist()}")
+            errors.append(f"{prefix}settings: expected {expected}, got {saved}")
         elif isinstance(packed, Tensor) and packed.dtype != torch.uint8:
             errors.append(f"{prefix}packed_weight: expected dtype torch.uint8, got {packed.dtype}")
         else:
+            if per_channel:
+                self.group_size, self.scales = None, self.scales[:1].clone()
             super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 

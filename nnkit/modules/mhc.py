@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from nnkit import ops
 from nnkit.functional import _checks as check
-from nnkit.modules._float32 import KeepsFloat32, at_least_float32
+from nnkit.modules._layer import Layer, at_least_float32
 from nnkit.modules._shards import laid_out_like, normal_
 
 # σ(-20) and e⁻²⁰ are below float32's resolution at 1.
@@ -32,7 +32,7 @@ class MHCExpand(nn.Module):
         return f"streams={self.streams}"
 
 
-class _Mixer(KeepsFloat32):
+class _Mixer(Layer):
     """The float32 parameters that turn a token's streams into mixing coefficients."""
 
     _float32_names = ("fn", "base", "scale")
@@ -60,7 +60,7 @@ class _Mixer(KeepsFloat32):
         self.base = nn.Parameter(torch.empty(rows, device=device, dtype=dtype))
         self.scale = nn.Parameter(torch.empty(1 if head else 3, device=device, dtype=dtype))
 
-    def reset_parameters(self) -> None:
+    def _initialise(self) -> None:
         normal_(self.fn, 0.02)
         nn.init.zeros_(self.base)
         nn.init.constant_(self.scale, 0.01)
@@ -77,7 +77,7 @@ class MHCBlock(_Mixer):
 
     The sublayer maps [..., hidden_size] to the same shape and owns its pre-norm; `norm_eps` is only
     for the statistic of the coefficients. `fn`, `base` and `scale` are shaped as in DeepSeek-V4
-    checkpoints and stay float32. `device` and `dtype` do not touch the sublayer.
+    checkpoints and stay float32. `device`, `dtype` and `reset_parameters` do not touch the sublayer.
 
     With `init="identity"`, equal streams x start by becoming x + sublayer(x).
     """
@@ -106,10 +106,8 @@ class MHCBlock(_Mixer):
         self.sublayer, self.sinkhorn_iters, self.init = sublayer, sinkhorn_iters, init
         self.reset_parameters()
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Reset `fn`, `base` and `scale`. The sublayer keeps its weights."""
-        super().reset_parameters()
+    def _initialise(self) -> None:
+        super()._initialise()
         if self.init == "identity":
             # Equal streams stay x + sublayer(x) if pre sums to 1, post is 1 and comb's columns sum to 1.
             # Unequal shares of pre give the streams unequal gradients, so training separates them.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nnkit import ops
 from nnkit.functional import _checks as check
-from nnkit.modules._float32 import at_least_float32
+from nnkit.modules._layer import at_least_float32
 from nnkit.modules.mhc import MHCBlock
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

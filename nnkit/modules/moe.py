@@ -7,13 +7,14 @@ from nnkit import ops
 from nnkit.functional import _checks as check
 from nnkit.functional.activation import check_limit
 from nnkit.functional.experts import check_product_dtypes
+from nnkit.modules._layer import Layer
 from nnkit.modules._projection import INIT_STD, Projection
 from nnkit.modules._shards import normal_
 from nnkit.modules.activation import SwiGLU
 from nnkit.modules.router import Router, Routing
 
 
-class Experts(nn.Module):
+class Experts(Layer):
     """`num_experts` SwiGLU networks, stacked as in transformers' checkpoints.
 
     `gate_up_proj` is [num_experts, 2·expert_size, hidden_size], with the gate's rows first.
@@ -43,7 +44,7 @@ class Experts(nn.Module):
         self.down_proj = nn.Parameter(torch.empty(num_experts, hidden_size, expert_size, device=device, dtype=dtype))
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
+    def _initialise(self) -> None:
         normal_(self.gate_up_proj, INIT_STD)
         normal_(self.down_proj, INIT_STD)
 

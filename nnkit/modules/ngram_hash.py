@@ -3,20 +3,23 @@
 import math
 from collections.abc import Sequence
 from itertools import count, islice
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nnkit.functional import _checks as check
 from nnkit.functional.hash import DEAD, MAX_ROWS
+from nnkit.modules._layer import Layer
 from nnkit.modules.engram_cache import EngramCache, advance_cache, blank_cache, check_cache
 from nnkit.ops.hash import engram_rows
 
 _SEED_PER_LAYER = 10007
+_USUAL_PAD_ID = 2
 
 
-class NgramHash(nn.Module):
+class NgramHash(Layer):
     """Hashes the n-grams that end at each token, of orders 2 to `max_ngram`, as DeepSeek-V4.1 does.
 
     `layers` lists the zero-based model layers that have an Engram. Each of them gives every order and
@@ -26,10 +29,14 @@ class NgramHash(nn.Module):
     All buffers hold integers, so `dtype` changes nothing.
     """
 
+    # From version 2 on, a state dict without `padding` was saved under the usual pad_id.
+    _version = 2
+    _constant_names = ("multipliers", "vocab_sizes", "offsets", "token_map", "padding")
     multipliers: Tensor
     vocab_sizes: Tensor
     offsets: Tensor
     token_map: Tensor | None
+    padding: Tensor | None
 
     def __init__(
         self,
@@ -39,7 +46,7 @@ class NgramHash(nn.Module):
         layers: Sequence[int] = (1,),
         max_ngram: int = 3,
         heads: int = 8,
-        pad_id: int = 2,
+        pad_id: int = _USUAL_PAD_ID,
         token_map: Tensor | Sequence[int] | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -72,9 +79,11 @@ class NgramHash(nn.Module):
         self.register_buffer("vocab_sizes", empty(len(layers), max_ngram - 1, heads))
         self.register_buffer("offsets", empty(len(layers), columns))
         self.register_buffer("token_map", None if token_map is None else empty(vocab_size, dtype=torch.int64))
+        # It only records pad_id. torch.distributed.checkpoint fails on a key that a checkpoint lacks, so not always.
+        self.register_buffer("padding", None if pad_id == _USUAL_PAD_ID else empty(1, dtype=torch.int64))
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
+    def _initialise(self) -> None:
         """Derive the buffers from the settings. No random state is read."""
         distinct_ids = self.vocab_size
         if self.token_map is not None and self._initial_map is not None:
@@ -88,6 +97,41 @@ class NgramHash(nn.Module):
         self.multipliers.copy_(torch.from_numpy(2 * np.stack(draws) + 1))
         self.vocab_sizes.copy_(torch.from_numpy(self._primes.reshape(self.vocab_sizes.shape)))
         self.offsets.copy_(torch.from_numpy(self._primes.cumsum(1) - self._primes))
+        if self.padding is not None:
+            self.padding.fill_(self.pad_id)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *arguments: Any
+    ) -> None:
+        sizes, offsets, padding = (_values(state_dict, prefix + name) for name in ("vocab_sizes", "offsets", "padding"))
+        known = sizes is not None and metadata.get("version", 1) >= 2
+        pad_id = padding.item() if padding is not None else _USUAL_PAD_ID if known else self.pad_id
+        errors = arguments[-1]
+        if pad_id != self.pad_id:
+            errors.append(f"{prefix}padding: expected a state saved with pad_id={self.pad_id}, got pad_id={pad_id}")
+        elif sizes is not None and self._is_of_another_table_size(sizes.flatten().tolist()):
+            expected = f"a state saved with table_size={self.table_size}"
+            errors.append(f"{prefix}vocab_sizes: expected {expected}, got columns from {sizes.min()} rows up")
+        else:
+            if sizes is not None and padding is None and self.padding is not None:
+                state_dict[prefix + "padding"] = torch.tensor(
+                    [pad_id], device=state_dict[prefix + "vocab_sizes"].device
+                )
+            faults = len(errors)
+            super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
+            if sizes is not None and offsets is not None and len(errors) == faults:
+                # A user may have laid out columns of their own.
+                self.num_rows = tuple((sizes.flatten(1).long() + offsets).amax(1).tolist())
+
+    def _is_of_another_table_size(self, sizes: list[int]) -> bool:
+        own = self._primes.flatten().tolist()
+        return len(sizes) == len(own) and sizes != own and sizes == _primes_from(int(sizes[0]), len(sizes))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "padding" not in self._buffers:
+            usual = self.pad_id == _USUAL_PAD_ID
+            self.register_buffer("padding", None if usual else self.multipliers.new_tensor([self.pad_id]))
 
     def new_cache(self, *batch_shape: int) -> EngramCache:
         """The history of sequences that have not begun."""
@@ -119,6 +163,11 @@ class NgramHash(nn.Module):
     def extra_repr(self) -> str:
         names = ("vocab_size", "table_size", "layers", "max_ngram", "heads", "pad_id", "num_rows")
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+
+def _values(state_dict: dict[str, Any], key: str) -> Tensor | None:
+    tensor = state_dict.get(key)
+    return tensor.cpu() if isinstance(tensor, Tensor) and not tensor.is_meta else None
 
 
 def _check_layers(layers: Sequence[int]) -> None:

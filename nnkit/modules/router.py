@@ -1,5 +1,6 @@
 """The router of an MoE layer."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -12,10 +13,10 @@ from nnkit.functional import _checks as check
 from nnkit.functional._values import checked_ids
 from nnkit.functional.balance import sequence_balance_loss
 from nnkit.functional.routing import check_routing_settings
-from nnkit.modules._float32 import KeepsFloat32, at_least_float32
+from nnkit.modules._layer import Layer, at_least_float32
 from nnkit.modules._projection import INIT_STD
-from nnkit.modules._shards import normal_
-from nnkit.ops.expert_counts import count_once
+from nnkit.modules._shards import normal_, share_first
+from nnkit.ops.expert_counts import count_once, key_for
 from nnkit.ops.router_logits import router_logits
 
 
@@ -27,7 +28,7 @@ class Routing(NamedTuple):
     indices: Tensor
 
 
-class Router(KeepsFloat32):
+class Router(Layer):
     """Chooses `top_k` experts for each token of x [..., hidden_size], as `moe_topk_gate` describes.
 
     The selection bias is the float32 buffer `e_score_correction_bias`. With `hash_vocab_size` there is
@@ -35,13 +36,14 @@ class Router(KeepsFloat32):
     logits only weight them.
 
     `expert_counts` [num_experts] holds the tokens of each expert since the last `balance_experts`. A pass in
-    training mode with gradients enabled is in it by the end of its backward.
+    training mode with gradients enabled is in it by the end of its backward, less its tokens that are not finite.
     """
 
     _float32_names = ("e_score_correction_bias",)
+    _constant_names = ("tid2eid",)
     e_score_correction_bias: Tensor | None
     tid2eid: Tensor | None
-    # Set by `nnkit.distributed.shard`: the ranks over which `balance_experts` sums the counts.
+    # Set by `nnkit.distributed.shard`.
     _mesh: Any = None
 
     def __init__(
@@ -79,19 +81,24 @@ class Router(KeepsFloat32):
         self.register_buffer("e_score_correction_bias", bias)
         self.register_buffer("tid2eid", table)
         # Not a buffer: DistributedDataParallel would overwrite it with rank 0's before each pass.
-        self.expert_counts = self._no_counts()
+        self.expert_counts, self._counts_key = self._no_counts(), key_for(self)
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
+    def _initialise(self) -> None:
         normal_(self.weight, INIT_STD)
         self._move_counts()
         self.expert_counts.zero_()
         if self.e_score_correction_bias is not None:
             self.e_score_correction_bias.zero_()
-        if self.tid2eid is not None:
-            # Dealing the experts out in turn balances them, and gives a token distinct ones.
-            turns = torch.arange(self.tid2eid.numel(), device=self.tid2eid.device)
-            self.tid2eid.copy_(turns.view_as(self.tid2eid) % self.num_experts)
+        if self.tid2eid is not None and not self.tid2eid.is_meta:
+            self.tid2eid.copy_(_deal_experts(len(self.tid2eid), self.top_k, self.num_experts))
+            # Ranks that fill shards are often seeded apart.
+            if (mesh := self._sharded_over()) is not None:
+                share_first(self.tid2eid, mesh)
+
+    def _sharded_over(self) -> Any:
+        """The mesh of the ranks that train this router together, or None."""
+        return getattr(self.weight, "device_mesh", None) if self._mesh is None else self._mesh
 
     def forward(
         self, x: Tensor, *, input_ids: Tensor | None = None, mask: Tensor | None = None, indices: Tensor | None = None
@@ -129,7 +136,7 @@ class Router(KeepsFloat32):
         if self.training and torch.is_grad_enabled():
             # Loaders and sharding move parameters and buffers without calling `to`.
             self._move_counts()
-            weights = count_once(weights, indices, self.expert_counts)
+            weights = count_once(logits, weights, indices, self.expert_counts, self._counts_key)
         return Routing(logits, weights, indices)
 
     def balance_loss(self, routing: Routing, *, unbiased: bool = False) -> Tensor:
@@ -180,6 +187,7 @@ class Router(KeepsFloat32):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._counts_key = key_for(self)
         # Routers pickled by the first release have no counts.
         if "expert_counts" not in state:
             self.expert_counts = self._no_counts()
@@ -189,3 +197,12 @@ class Router(KeepsFloat32):
         names += ["num_groups", "top_groups"] if self.num_groups > 1 else []
         names += ["hash_vocab_size"] if self.hash_vocab_size is not None else []
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+
+def _deal_experts(tokens: int, top_k: int, num_experts: int) -> Tensor:
+    """A random table [tokens, top_k] in which a token's experts differ, and the experts' loads by at most 1."""
+    # A block of tokens goes round its own order of the experts a whole number of times.
+    block = num_experts // math.gcd(num_experts, top_k)
+    orders = torch.rand(-(-tokens // block), num_experts, device="cpu", dtype=torch.float32).argsort(stable=True)
+    turns = torch.arange(min(block, tokens) * top_k, device="cpu") % num_experts
+    return orders[:, turns].view(-1, top_k)[:tokens][torch.randperm(tokens, device="cpu")]

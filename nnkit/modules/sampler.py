@@ -12,7 +12,7 @@ from nnkit.ops.sampling import sample
 class TopKSampler(nn.Module):
     """Draws one id per row of logits, after temperature, top-k, top-p and min-p, in that order.
 
-    Temperature 0 is greedy, and `top_k=None` keeps the whole vocabulary. A tie goes to the lower id.
+    Temperature 0 is greedy, and a `top_k` of None, 0 or -1 keeps the whole vocabulary. A tie goes to the lower id.
     -inf and NaN are never drawn; a row that holds nothing else gives id 0.
     """
 
@@ -21,7 +21,7 @@ class TopKSampler(nn.Module):
     ) -> None:
         super().__init__()
         if top_k is not None:
-            check.integer("top_k", top_k)
+            check.integer("top_k", top_k, low=-1)
         check.number("temperature", temperature)
         check.number("top_p", top_p, high=1.0)
         check.number("min_p", min_p, high=1.0)
@@ -46,13 +46,16 @@ class TopKSampler(nn.Module):
         """int64 ids [...] from logits [..., V], and with `return_logprobs` the logarithm of the chance each had.
 
         A setting given here, as a number or as a tensor [...] with one per row, replaces the module's.
-        A tensor `top_k` may not exceed the module's. With integer `seeds` and `positions` [...] in place of
-        a generator, a row's draw does not depend on the other rows.
+        A row whose own setting is out of range gets its best token, and a logarithm of NaN. With integer `seeds` and
+        `positions` [...] in place of a generator, a row's draw does not depend on the other rows.
         """
         check.flag("return_logprobs", return_logprobs)
+        most = self.top_k if top_k is None or isinstance(top_k, Tensor) else top_k
+        if most is not None:
+            check.integer("top_k", most, low=-1)
         ids, logprobs = sample(
             logits,
-            self.top_k if top_k is None or isinstance(top_k, Tensor) else top_k,
+            most if most is not None and most > 0 else None,
             top_k if isinstance(top_k, Tensor) else None,
             self.temperature if temperature is None else temperature,
             self.top_p if top_p is None else top_p,

@@ -14,7 +14,8 @@ from nnkit.ops.mhc.recompute import mhc_multilayer_recompute
 from nnkit.ops.quant import dequantize, quantize, silu_and_mul_quant
 from nnkit.ops.routing import moe_topk_gate, normalize_weight, topk_gate
 from nnkit.ops.selection import topk
-from nnkit.ops.sinkhorn import sinkhorn_finalize, sinkhorn_momentum_update, sinkhorn_step, sinkhorn_update
+from nnkit.ops.sinkhorn import sinkhorn_finalize, sinkhorn_momentum_update, sinkhorn_step
+from nnkit.ops.sinkhorn_dense import sinkhorn_update
 
 __all__ = [
     "dequantize",

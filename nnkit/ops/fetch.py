@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nnkit.functional import lookup as eager
+from nnkit.ops._grad_scaler import wait_for_scales
 from nnkit.ops._kernel import needs_grad
 from nnkit.ops._limits import stream_limit
 from nnkit.ops.lookup import lookup, select_lookup, with_gradient
@@ -87,6 +88,7 @@ class Fetch:
         self._found.record_stream(torch.cuda.current_stream(rows.device))
         if len(self._held) > 1 or not needs_grad(table):
             return self._found
+        wait_for_scales()
         found = self._found.clone() if self._found.is_inference() else self._found
         return with_gradient(self._backend, rows, table, sparse, found)
 

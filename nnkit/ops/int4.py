@@ -57,7 +57,7 @@ def _linear(
 ) -> Tensor:
     if backend == "eager":
         return eager.int4_linear(x, weight, scales, bias, group_size, bits)
-    group_size = 0 if group_size is None or group_size == x.shape[-1] else group_size
+    group_size = 0 if group_size is None or group_size >= x.shape[-1] else group_size
     return _int4_linear(backend, x, weight, scales, bias, group_size, 2 ** (bits - 1) - 1, eager.LEAST_AMAX)
 
 

@@ -1,4 +1,4 @@
-"""Quantisation to FP8 and MXFP4. The kernels see scales laid out by column as a contiguous [groups, ...]."""
+"""Quantisation to FP8, MXFP8 and MXFP4. The kernels see scales laid out by column as a contiguous [groups, ...]."""
 
 import torch
 from torch import Tensor
@@ -14,9 +14,10 @@ def _quantize(
 ) -> tuple[Tensor, Tensor]:
     lead, width = x.shape[:-1], x.shape[-1] // 2 if gated else x.shape[-1]
     shape = (width // group_size, *lead) if by_column else (*lead, width // group_size)
-    if fmt == "fp8":
-        return x.new_empty((*lead, width), dtype=torch.float8_e4m3fn), x.new_empty(shape, dtype=torch.float32)
-    return x.new_empty((*lead, width // 2), dtype=torch.uint8), x.new_empty(shape, dtype=torch.uint8)
+    scales = x.new_empty(shape, dtype=torch.float32 if fmt == "fp8" else torch.uint8)
+    if fmt == "mxfp4":
+        return x.new_empty((*lead, width // 2), dtype=torch.uint8), scales
+    return x.new_empty((*lead, width), dtype=torch.float8_e4m3fn), scales
 
 
 @kernel("quant.dequantize")
@@ -30,14 +31,16 @@ _select_dequantize = selector("dequantize", _dequantize)
 
 
 def _in_layout(
-    backend: str, x: Tensor, group_size: int, fmt: str, gated: bool, limit: float | None, scale_layout: str
+    backend: str, x: Tensor, group_size: int | None, fmt: str, gated: bool, limit: float | None, scale_layout: str
 ) -> tuple[Tensor, Tensor]:
-    by_column = scale_layout == "column"
+    by_column, group_size = scale_layout == "column", group_size or eager.DEFAULT_GROUP_SIZES[fmt]
     data, scales = _quantize(backend, x.detach(), group_size, fmt, gated, limit, by_column)
     return data, scales.movedim(0, -1) if by_column else scales
 
 
-def quantize(x: Tensor, group_size: int = 128, fmt: str = "fp8", *, scale_layout: str = "row") -> tuple[Tensor, Tensor]:
+def quantize(
+    x: Tensor, group_size: int | None = None, fmt: str = "fp8", *, scale_layout: str = "row"
+) -> tuple[Tensor, Tensor]:
     """`nnkit.functional.quantize`, in one launch."""
     eager.check_quantize(x, group_size, fmt, scale_layout)
     backend = _select_quantize(x, limit=row_limit(x.shape[-1]))
@@ -47,7 +50,7 @@ def quantize(x: Tensor, group_size: int = 128, fmt: str = "fp8", *, scale_layout
 
 
 def silu_and_mul_quant(
-    x: Tensor, group_size: int = 128, fmt: str = "fp8", limit: float | None = None, *, scale_layout: str = "row"
+    x: Tensor, group_size: int | None = None, fmt: str = "fp8", limit: float | None = None, *, scale_layout: str = "row"
 ) -> tuple[Tensor, Tensor]:
     """`nnkit.functional.silu_and_mul_quant`, in one launch."""
     eager.check_silu_and_mul_quant(x, group_size, fmt, limit, scale_layout)
@@ -63,6 +66,7 @@ def dequantize(data: Tensor, scales: Tensor, *, out_dtype: torch.dtype = torch.b
     backend = _select_dequantize(data, limit=row_limit(eager.unpacked_width(data), out_dtype))
     if backend == "eager":
         return eager.dequantize(data, scales, out_dtype=out_dtype)
+    scales = scales.view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales
     # A lone row is contiguous either way. Its strides still tell, so it takes the kernel of larger batches.
     by_column = scales.ndim > 1 and scales.stride(-2) == 1 and scales.movedim(-1, 0).is_contiguous()
     scales = scales.movedim(-1, 0) if by_column else scales

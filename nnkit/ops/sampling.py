@@ -13,11 +13,7 @@ from nnkit.ops.selection import MAX_TOPK
 MAX_VOCABULARY = 2**22
 
 
-def _require_valid_settings(logits: Tensor, most: int | None, *per_row: Any) -> None:
-    eager.require_valid_settings(most, *per_row[:4])
-
-
-@kernel("topk.sample", strided=("logits",), asserts=_require_valid_settings)
+@kernel("topk.sample", strided=("logits",))
 def _sample(
     logits: Tensor,
     most: int | None,
@@ -58,9 +54,6 @@ def sample(
     if backend == "eager":
         return eager.sample(*arguments)
     settings = (temperature, top_p, min_p)
-    if seeds is None and logits.is_cpu:
-        # Before the generator advances.
-        eager.require_valid_settings(most, top_k, *settings)
     per_row = [setting.detach() if isinstance(setting, Tensor) else None for setting in settings]
     shared = [0.0 if isinstance(setting, Tensor) else min(float(setting), eager.HOTTEST) for setting in settings]
     seeds = eager.random_bits(logits, generator) if seeds is None else seeds

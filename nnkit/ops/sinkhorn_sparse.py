@@ -14,9 +14,10 @@ from torch import Tensor
 
 from nnkit.functional import _listed_rows as eager
 from nnkit.functional._precision import compute_dtype
-from nnkit.functional.sinkhorn import next_col_scale, rate_on, require_finite
+from nnkit.functional.sinkhorn import next_col_scale, rate_on, row_norms
 from nnkit.ops._kernel import floats, kernel
-from nnkit.ops.sinkhorn import RowShard, balance_rows, descend, select_update
+from nnkit.ops.sinkhorn import descend
+from nnkit.ops.sinkhorn_dense import RowShard, Rule, balance_rows, first_round, pass_scratch, select_update, surely_live
 from nnkit.ops.sparse_rows import merge_rows
 
 # Whole-table scans go piece by piece, so that their scratch does not grow with the table.
@@ -39,22 +40,35 @@ class LazyMomentum(NamedTuple):
         # An empty row's factor starts at 0, or it would end as a denormal, on which a CPU is slow.
         return cls(buffer, row_norm.sign(), row_norm)
 
-    def shift_decay(self) -> None:
-        """Move the decay's powers of two into the buffer, which is exact and so changes no later step.
 
-        The buffer alone is then the momentum of every live row, and at least half that of the others.
-        """
-        for piece, decay in zip(self.buffer.split(_SCAN), self.row_decay.split(_SCAN), strict=True):
-            rest = 2 * decay.frexp().mantissa
-            piece.mul_((decay / rest).nan_to_num_(0).unsqueeze(1))
-            decay.copy_(rest)
+class TouchedRows(NamedTuple):
+    """A sparse gradient's distinct ids, their summed rows in memory of their own, and the norms of those."""
+
+    ids: Tensor
+    values: Tensor
+    norms: Tensor
+
+    @classmethod
+    def of(cls, grad: Tensor, weight: Tensor, state: LazyMomentum) -> "TouchedRows":
+        ids, values = merge_rows(select_sparse_update(weight, *state), grad)
+        return cls(ids, values.to(state.row_decay.dtype), row_norms(values))
 
 
-@kernel("sinkhorn.momentum_update", mutates=("grad", "buffer"))
-def _refresh_rows(
-    grad: Tensor, ids: Tensor, buffer: Tensor, row_decay: Tensor, beta: float, nesterov: bool
-) -> tuple[Tensor, Tensor]:
-    return floats(grad, grad.shape[0]), floats(grad, grad.shape[0])
+@kernel("sinkhorn.advance", mutates=("grad", "buffer"))
+def _advance_rows(
+    grad: Tensor,
+    grad_norm: Tensor,
+    buffer: Tensor,
+    finite: Tensor,
+    sure: Tensor,
+    beta: float,
+    nesterov: bool,
+    eps: float,
+    ids: Tensor,
+    row_decay: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Turns `grad` into the direction. Its row norms, the momentum's, and what `first_round` goes on from."""
+    return floats(grad, grad.shape[0]), floats(grad, grad.shape[0]), floats(grad, grad.shape[1])
 
 
 @kernel("sinkhorn.settle", mutates=("buffer",))
@@ -71,42 +85,36 @@ def _rows_above(row_norm: Tensor, least: Tensor) -> Tensor:
     return torch.cat([(row_norm[start : start + _SCAN] > least).nonzero()[:, 0] + start for start in starts])
 
 
-@torch.no_grad()
-def sparse_update(
-    weight: Tensor,
-    grad: Tensor,
-    state: LazyMomentum,
-    *,
-    lr: float | Tensor,
-    momentum: float,
-    nesterov: bool,
-    steps: int,
-    tau: float,
-    gamma: float,
-    eps: float,
-    weight_decay: float,
-    rounding_seed: Tensor | None,
-    shard: RowShard | None = None,
-) -> None:
-    """One step in place, for arguments that have been checked. This waits for the device."""
-    backend, (rows, width), eps = select_sparse_update(weight, *state), weight.shape, float(eps)
-    refresh = eager.refresh_rows if backend == "eager" else functools.partial(_refresh_rows, backend)
+def sparse_scratch(weight: Tensor, touched: TouchedRows, state: LazyMomentum, rule: Rule) -> int:
+    """A bound on the bytes that `sparse_update` takes. This waits for the device."""
+    # Any row that has momentum may turn out to be coasting.
+    rows = len(weight) if rule.weight_decay else len(touched.ids) + int(torch.linalg.vector_norm(state.row_norm, 0))
+    copies = 0 if state.buffer.is_contiguous() else state.buffer.nbytes
+    return min(len(weight), _SCAN) + copies + pass_scratch(select_sparse_update(weight, *state), weight, rows, rule)
+
+
+def sparse_update(weight: Tensor, grad: TouchedRows, state: LazyMomentum, rule: Rule, shard: RowShard | None) -> None:
+    """One step in place, for a finite gradient, whose values it overwrites. This waits for the device."""
+    backend, (rows, width), eps = select_sparse_update(weight, *state), weight.shape, float(rule.eps)
     apply = eager.descend if backend == "eager" else functools.partial(descend, backend)
     settle = eager.settle_rows if backend == "eager" else functools.partial(_settle_rows, backend)
-    buffer, row_decay, row_norm = state
-    table_rows, total = shard or RowShard(rows, lambda sums: sums)
+    (buffer, row_decay, row_norm), (touched, direction, grad_norm) = state, grad
+    table_rows, total = shard or RowShard(max(rows, 1), lambda sums: sums)
+    beta, sure, sure_sums = float(rule.momentum), surely_live(grad_norm, rows, rule.tau), None
 
-    touched, direction = merge_rows(backend, grad)
-    direction = direction.to(row_decay.dtype)
-    row_decay.mul_(momentum)
-    row_norm.mul_(momentum).index_fill_(0, touched, 0)
-    direction_norm, momentum_norm = refresh(direction, touched, buffer, row_decay, float(momentum), nesterov)
+    row_decay.mul_(beta)
+    row_norm.mul_(beta).index_fill_(0, touched, 0)
+    if backend == "eager":
+        direction_norm, momentum_norm = eager.advance_rows(direction, touched, buffer, row_decay, beta, rule.nesterov)
+    else:
+        finite = torch.ones_like(sure, dtype=torch.bool)
+        direction_norm, momentum_norm, sure_sums = _advance_rows(
+            backend, direction, grad_norm, buffer, finite, sure, beta, rule.nesterov, eps, touched, row_decay
+        )
 
     # Without a gradient, a row's direction is this multiple of its momentum.
-    ahead = momentum if nesterov else 1.0
-    norm_sum = total(direction_norm.sum() + ahead * row_norm.sum())
-    require_finite(norm_sum)
-    least = tau * norm_sum / table_rows
+    ahead = beta if rule.nesterov else 1.0
+    least = total(direction_norm.sum() + ahead * row_norm.sum()) * (rule.tau / table_rows)
     touched_scale = (direction_norm > least).to(row_decay.dtype)
     # The dense step loses a row once its squares underflow, whatever tau is.
     limits = torch.finfo(row_norm.dtype)
@@ -116,20 +124,23 @@ def sparse_update(
     row_norm.index_copy_(0, touched, momentum_norm)
 
     col_scale = row_decay.new_ones(width)
-    for _ in range(steps // 2):
-        col_sumsq, touched_scale = balance_rows(backend, direction, touched_scale, col_scale, eps, None)
+    for done in range(rule.steps // 2):
+        if done:
+            col_sumsq, touched_scale = balance_rows(backend, direction, touched_scale, col_scale, eps, None)
+        else:
+            col_sumsq, touched_scale = first_round(backend, direction, direction_norm, least, sure, sure_sums, eps)
         if len(coasting):
             more, coasting_scale = balance_rows(backend, buffer, coasting_scale, col_scale, eps, coasting)
             col_sumsq += more
         col_scale = next_col_scale(col_scale, total(col_sumsq), eps)
 
-    rate = rate_on(weight.device, lr, row_decay.dtype)
-    rule = (col_scale, eps, gamma * math.sqrt(width), weight, rate, float(weight_decay), rounding_seed)
-    apply(direction, touched_scale, *rule, None, touched)
-    apply(buffer, coasting_scale, *rule, coasting, coasting)
+    rate, alpha = rate_on(weight.device, rule.lr, row_decay.dtype), rule.gamma * math.sqrt(width)
+    descent = (col_scale, eps, alpha, weight, rate, float(rule.weight_decay), rule.rounding_seed)
+    apply(direction, touched_scale, *descent, None, touched)
+    apply(buffer, coasting_scale, *descent, coasting, coasting)
     settle(buffer, coasting, row_decay)
     row_decay.index_fill_(0, coasting, 1)
-    if weight_decay:
+    if rule.weight_decay:
         still = torch.ones(rows, dtype=torch.bool, device=weight.device).index_fill_(0, touched, False)
         still = still.index_fill_(0, coasting, False).nonzero()[:, 0]
-        apply(buffer, row_decay.new_zeros(len(still)), *rule, still, still)
+        apply(buffer, row_decay.new_zeros(len(still)), *descent, still, still)

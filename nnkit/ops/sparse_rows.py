@@ -7,7 +7,6 @@ from nnkit.functional import lookup as eager
 from nnkit.functional._precision import compute_dtype
 from nnkit.functional._values import checked_ids
 from nnkit.functional.hash import MAX_ROWS
-from nnkit.functional.sinkhorn import require_finite
 from nnkit.ops.lookup import sum_by_slot
 
 
@@ -20,13 +19,6 @@ def check_sparse_rows(grad: Tensor) -> None:
     if grad._nnz() > MAX_ROWS:
         raise ValueError(f"grad: expected at most 2³¹ listed rows, got {grad._nnz()}")
     checked_ids("grad", grad._indices(), grad.shape[0])
-
-
-def check_sparse_values(grad: Tensor) -> None:
-    """`check_gradient_values`. The sum of all norms bounds that of any merged row."""
-    if grad.is_cpu:
-        values = grad._values()
-        require_finite(torch.linalg.vector_norm(values, dim=-1, dtype=compute_dtype(values)).sum().square())
 
 
 def merge_rows(backend: str, grad: Tensor) -> tuple[Tensor, Tensor]:

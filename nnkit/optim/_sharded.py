@@ -4,19 +4,15 @@ Its dense gradient is a DTensor too. torch cannot accumulate a sparse one, so a 
 whole table's shape, in which each rank lists only rows that it holds.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nnkit.functional._precision import compute_dtype
 from nnkit.functional.lookup import sparse_tensor
-from nnkit.functional.sinkhorn import require_finite
 from nnkit.modules._shards import first_row, is_distributed, local_part, rows_like, split_dims, sum_over
-from nnkit.ops.sinkhorn import RowShard
+from nnkit.ops.sinkhorn_dense import RowShard
 from nnkit.ops.sparse_rows import has_sparse_rows
 
 
@@ -49,38 +45,38 @@ def local_gradient(param: Any) -> Tensor:
 
 
 def check_gradient(param: Any) -> None:
-    """Check this rank's part of a DTensor's gradient. This waits for the device, whose assertion would be fatal."""
+    """Check this rank's part of a DTensor's gradient. For a sparse one this waits for the device."""
     grad, start, rows = param.grad, first_row(param), len(local_part(param))
     if not is_distributed(grad) and not has_sparse_rows(grad):
         raise TypeError("grad: expected a DTensor or sparse rows for a DTensor, got a plain tensor")
-    values = grad._values() if grad.is_sparse else local_part(grad)
-    norms = torch.linalg.vector_norm(values, dim=-1, dtype=compute_dtype(values))
-    # The sum of all norms bounds that of any merged row.
-    require_finite((norms.sum().square() if grad.is_sparse else norms.sum()).cpu())
     if grad.is_sparse and len(foreign := (ids := grad._indices())[(ids < start) | (ids >= start + rows)]):
         raise ValueError(f"grad: expected only this rank's {rows} rows from {start} on, got row {foreign[0]}")
 
 
-@contextlib.contextmanager
-def refusing_together(params: list[Any]) -> Iterator[None]:
-    """Have the checks inside fail on all ranks if they do on one, which would else leave the others waiting."""
-    fault = None
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        fault = error
+def vote(params: list[Any], finite: Tensor, fault: Exception | None) -> list[tuple[int, list[int]]]:
+    """Each mesh's size and the sums of its ranks' votes. A rank that fails votes too, or the others would wait."""
     by_mesh: dict[Any, list[bool]] = {}
     for param in filter(is_distributed, params):
         by_mesh.setdefault(param.device_mesh, []).append(param.grad is not None)
+    results = []
     for mesh, has_grad in by_mesh.items():
-        votes = torch.tensor([fault is not None, *has_grad], dtype=torch.int32, device="cpu")
-        refusals, *holders = sum_over(votes, mesh).tolist()
-        if fault is None and refusals:
-            fault = ValueError("grad: expected finite rows of its own on every rank, got a refusal from another rank")
-        if fault is None and (uneven := set(holders) - {0, mesh.size()}):
-            fault = ValueError(f"grad: expected one on all {mesh.size()} ranks or on none, got one on {min(uneven)}")
-    if fault is not None:
-        raise fault
+        votes = [isinstance(fault, torch.OutOfMemoryError), fault is not None, not finite, *has_grad]
+        results.append((mesh.size(), sum_over(torch.tensor(votes, dtype=torch.int32, device="cpu"), mesh).tolist()))
+    return results
+
+
+def agree(params: list[Any], finite: Tensor) -> Tensor:
+    """Whether the gradients are `finite` on every rank. It raises if another rank cannot step."""
+    for size, (out_of_memory, refusals, not_finite, *holders) in vote(params, finite, None):
+        if out_of_memory:
+            raise torch.OutOfMemoryError("another rank has no memory for its step")
+        if refusals:
+            raise ValueError("grad: expected rows of its own on every rank, got a refusal from another rank")
+        if uneven := set(holders) - {0, size}:
+            raise ValueError(f"grad: expected one on all {size} ranks or on none, got one on {min(uneven)}")
+        if not_finite:
+            finite = torch.zeros_like(finite)
+    return finite
 
 
 def copy_for(param: Any, saved: Any, name: str) -> Tensor:

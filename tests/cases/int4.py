@@ -50,6 +50,7 @@ CASES = [
                 {"outputs": 72, "width": 129, "activation_bits": 4},
                 {"outputs": 72, "width": 320, "bias": False},
                 {"outputs": 3, "width": 96, "group_size": 32},
+                {"outputs": 72, "width": 129, "group_size": 32},
                 {"outputs": 72, "width": 320, "group_size": 64, "activation_bits": 4},
                 {"outputs": 8, "width": 768, "group_size": 384, "bias": False},
             ]

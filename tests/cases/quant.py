@@ -8,11 +8,11 @@ from tests.cases.case import Case, Shape
 SIZES = {
     "width": st.sampled_from([32, 96, 320, 1152]),
     "group_size": st.sampled_from([32, 64, 128]),
-    "fmt": st.sampled_from(["fp8", "mxfp4"]),
+    "fmt": st.sampled_from(["fp8", "mxfp8", "mxfp4"]),
     "scale_layout": st.sampled_from(["row", "column"]),
 }
 REFUSED = (
-    *(("group_size", size) for size in (0, 16, 96, 256, 64.0, None)),
+    *(("group_size", size) for size in (0, 16, 96, 256, 64.0)),
     # One of the sizes on offer, but not a divisor of the examples' width.
     ("group_size", 128),
     ("fmt", "int4"),
@@ -21,7 +21,7 @@ REFUSED = (
 
 
 def floor(tokens, itemsize, width, group_size, fmt, halves=1, **_):
-    quantized = width + 4 * width // group_size if fmt == "fp8" else width // 2 + width // group_size
+    quantized = width // (2 if fmt == "mxfp4" else 1) + (4 if fmt == "fp8" else 1) * width // group_size
     return tokens * (halves * width * itemsize + quantized), None
 
 

@@ -31,6 +31,7 @@ CASES = [
         st.fixed_dictionaries({"width": WIDTHS, **MOMENTUM}),
         EXAMPLE,
         refused=(("beta1", 1.0), ("beta1", -0.1), ("nesterov", 1)),
+        any_rank=("grad",),
         shapes=SHAPES[:1],
         floor=floor(4),
     ),

@@ -10,7 +10,7 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import nnkit
-from nnkit.optim import sinkhorn
+from nnkit.optim import _table_step
 from tests.distributed.common import Model, assert_close, optimizers_for, train, whole_state
 from tests.distributed.launch import cases
 
@@ -32,7 +32,7 @@ def restore(run, state, **options):
     set_state_dict(*run, **saved, options=StateDictOptions(**options))
 
 
-@cases("dense_to_one", "sparse_to_one", "dense_from_one", "sparse_to_the_same")
+@cases("dense_to_one", "sparse_to_one", "dense_from_one", "sparse_from_one", "sparse_to_the_same")
 def scenario_training_continues_from_a_checkpoint(folder, case):
     was_alone, is_alone, sparse = "from_one" in case, "to_one" in case, "sparse" in case
     # A dense table's state also suits a sparse one.
@@ -49,14 +49,16 @@ def scenario_training_continues_from_a_checkpoint(folder, case):
     expected = train(*unbroken, range(3, 5), alone=was_alone)
     assert_close(train(*resumed, range(3, 5), alone=is_alone), expected, tolerance)
     assert_close(whole_state(resumed[0]), whole_state(unbroken[0]), tolerance)
-    groups = [[each.state_dict()["param_groups"] for each in run[1]] for run in (resumed, unbroken)]
+    groups = [
+        [group | {"params": None} for each in run[1] for group in each.param_groups] for run in (resumed, unbroken)
+    ]
     assert groups[0] == groups[1]
 
 
 def scenario_a_template_needs_no_scratch_and_is_filled_in_place(folder):
     run = build(0, alone=False)
     before, optimizer = copy.deepcopy(whole_state(run[0])), run[1][0]
-    with mock.patch.object(sinkhorn, "shard_update", wraps=sinkhorn.shard_update) as update:
+    with mock.patch.object(_table_step, "dense_update", wraps=_table_step.dense_update) as update:
         state = state_of(run)
     assert [len(call.args[0]) for call in update.call_args_list] == [0, 0, 0]
     assert_close(whole_state(run[0]), before, 0)
@@ -71,3 +73,12 @@ def scenario_a_full_state_dict_loads_into_shards(folder):
     restore(resumed, copy.deepcopy(state_of(unbroken)), full_state_dict=True)
     assert_close(train(*resumed, [3]), train(*unbroken, [3], alone=True))
     assert_close(whole_state(resumed[0]), unbroken[0].state_dict())
+
+
+def scenario_shards_gather_into_a_full_state_dict(folder):
+    unbroken, resumed = build(0, alone=False), build(1, alone=False)
+    train(*unbroken, range(3))
+    state = state_of(unbroken, full_state_dict=True, cpu_offload=True)
+    restore(resumed, copy.deepcopy(state), full_state_dict=True, broadcast_from_rank0=True)
+    assert_close(train(*resumed, [3]), train(*unbroken, [3]), 0)
+    assert_close(whole_state(resumed[0]), whole_state(unbroken[0]), 0)

@@ -91,7 +91,7 @@ def train(model, optimizers, steps, *, alone=False, micro_batches=1):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        loads = nnkit.balance_experts(model, 0.01, group=getattr(model, "process_group", None))
+        loads = nnkit.balance_experts(model, 0.01)
         history.append((total, whole(norm), [load.counts for load in loads.values()]))
     return history
 

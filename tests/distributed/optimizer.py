@@ -1,7 +1,9 @@
 """SinkhornOptimizer and clipping on DTensors."""
 
+import contextlib
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -81,7 +83,7 @@ def scenario_only_column_sums_and_one_norm_are_sent(folder, case):
         optimizer.step()
         optimizer.load_state_dict(optimizer.state_dict())
     # The first is the vote on whether to step at all.
-    assert seen == [("allreduce_", size) for size in (8, 4, *[4 * WIDTH] * 5)]
+    assert seen == [("allreduce_", size) for size in (16, 4, *[4 * WIDTH] * 5)]
     assert optimizer.state[param]["momentum_buffer"].to_local().shape == param.to_local().shape
     with collectives() as seen:
         whole(param)
@@ -99,7 +101,7 @@ def scenario_rounding_noise_differs_between_shards_only(folder, case):
     assert whole(param).float().mean().item() == pytest.approx(1 - 0.0018, abs=3e-4)
 
 
-@cases("nan", "sparse_inf", "foreign_row", "plain_nan", "missing")
+@cases("nan", "sparse_inf", "foreign_row", "plain_nan", "missing", "no_memory")
 def scenario_one_ranks_faulty_gradient_stops_all(folder, case):
     start = torch.randn(ROWS, WIDTH)
     params = [nn.Parameter(each) for each in (spread(start), spread(start), start.clone())]
@@ -111,10 +113,18 @@ def scenario_one_ranks_faulty_gradient_stops_all(folder, case):
     if dist.get_rank() == 1:
         if case in ("nan", "plain_nan"):
             (params[1].grad.to_local() if case == "nan" else params[2].grad)[0, 0] = torch.nan
-        else:
+        elif case != "no_memory":
             params[1].grad = {"sparse_inf": own_rows(start * torch.inf), "foreign_row": start.to_sparse(1)}.get(case)
-    with pytest.raises(ValueError, match="grad: expected"):
+    skips = "nan" in case or "inf" in case
+    with contextlib.ExitStack() as stack:
+        if case == "no_memory":
+            stack.enter_context(pytest.raises(torch.OutOfMemoryError))
+            fault = torch.OutOfMemoryError if dist.get_rank() == 1 else None
+            stack.enter_context(mock.patch("nnkit.optim.sinkhorn._reserve_scratch", side_effect=fault))
+        elif not skips:
+            stack.enter_context(pytest.raises(ValueError, match="grad: expected"))
         optimizer.step()
+    assert optimizer.skipped_steps == skips
     after = [params, optimizer.state_dict()["state"]]
     assert_close(*(torch.utils._pytree.tree_map(whole, each) for each in (after, before)), 0)
     for param, grad in zip(params, grads, strict=True):

@@ -91,21 +91,50 @@ def scenario_gradients_are_the_mean_and_repeat_bit_for_bit(folder):
     assert_close(found[1], found[0], 0)
 
 
-def scenario_ddp_takes_a_frozen_fp8_table(folder):
+def assert_same_on_all_ranks(tensor):
+    own = tensor.contiguous().view(torch.uint8)
+    parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, own)
+    assert all(torch.equal(part, own) for part in parts)
+
+
+@cases(True, False)
+def scenario_ddp_sends_an_fp8_table_and_a_hash_table_once(folder, case):
+    torch.manual_seed(dist.get_rank())
     layer = nnkit.Engram(8, 5, max_ngram=2, heads=1, row_width=32, streams=1, fp8=True)
-    wrapped = nn.parallel.DistributedDataParallel(layer, broadcast_buffers=False)
-    wrapped(torch.randn(3, 1, 8), torch.randint(5, (3, 1))).sum().backward()
-    assert layer.wkv.weight.grad.any()
+    layer.unused = nnkit.Router(8, 9, 2, hash_vocab_size=20).requires_grad_(False)
+    wrapped = nn.parallel.DistributedDataParallel(layer, broadcast_buffers=case)
+    for buffer in layer.buffers():
+        assert_same_on_all_ranks(buffer)
+    with collectives() as seen:
+        out = wrapped(torch.randn(3, 1, 8), torch.randint(5, (3, 1)))
+    out.sum().backward()
+    assert layer.wkv.weight.grad.any() and not seen
 
 
-@cases("gathered", "group", "mesh", "by_hand", "by_hand_in_ddp", "by_hand_in_fully_shard")
+@cases("shard", "shard_from_meta", "fully_shard_from_meta")
+def scenario_ranks_that_are_seeded_apart_get_the_same_hash_table(folder, case):
+    torch.manual_seed(dist.get_rank())
+    router = nnkit.Router(8, 9, 2, hash_vocab_size=20, device="meta" if "meta" in case else "cpu")
+    (fully_shard if "fully" in case else nnkit.distributed.shard)(
+        router, mesh=mesh(replicas=2 if case == "shard" else None)
+    )
+    if "meta" in case:
+        router.to_empty(device="cpu").reset_parameters()
+    assert_same_on_all_ranks(router.tid2eid)
+
+
+@cases("gathered", "group", "mesh", "by_hand", "ddp", "inside_ddp", "copied_ddp", "fully_shard")
 def scenario_loads_are_summed_once(folder, case):
     model, x = nn.Sequential(nnkit.MoE(8, 8, 3, 1), nnkit.MoE(8, 8, 5, 2)), torch.randn(9, 8)
     reference = copy.deepcopy(model)
     reference(x.repeat(2, 1)).sum().backward()
     expected = [load.counts for load in nnkit.balance_experts(reference).values()]
-    outer = nn.parallel.DistributedDataParallel(model) if "ddp" in case else model
-    if case in ("by_hand_in_fully_shard", "gathered"):
+    outer = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False) if "ddp" in case else model
+    if case == "copied_ddp":
+        outer = copy.deepcopy(outer)
+        model = outer.module
+    if case in ("fully_shard", "gathered"):
         (nnkit.distributed.shard if case == "gathered" else fully_shard)(model, mesh=mesh())
     for step in range(2):
         outer(own_share(x, step)).sum().backward()
@@ -115,16 +144,19 @@ def scenario_loads_are_summed_once(folder, case):
     for layer in model if "by_hand" in case else ():
         dist.all_reduce(layer.gate.expert_counts)
     with collectives() as seen:
-        loads = nnkit.balance_experts(outer, group={"group": dist.group.WORLD, "mesh": mesh()}.get(case))
+        loads = nnkit.balance_experts(
+            model if case == "inside_ddp" else outer, group={"group": dist.group.WORLD, "mesh": mesh()}.get(case)
+        )
     assert seen == ([] if "by_hand" in case else [("allreduce_", 8 * (3 + 5))])
     assert_close([load.counts for load in loads.values()], expected)
     assert_close(list(model.buffers()), list(reference.buffers()))
 
 
-def scenario_loads_stay_local_under_ddp(folder):
-    model = nn.parallel.DistributedDataParallel(nnkit.Router(8, 3, 1))
+def scenario_loads_are_summed_over_the_wrappers_group_alone(folder):
+    own, _ = dist.new_subgroups(1)
+    model = nn.parallel.DistributedDataParallel(nnkit.Router(8, 3, 1), process_group=own)
     model(torch.randn(5, 8)).weights.sum().backward()
     with pytest.raises(TypeError, match="group: expected a ProcessGroup"):
         nnkit.balance_experts(model, group="world")
     if dist.get_rank() == 0:
-        assert nnkit.balance_experts(model, 0)["module"].counts.sum() == 5
+        assert nnkit.balance_experts(model.module, 0)[""].counts.sum() == 5

@@ -1,4 +1,4 @@
-"""Probes of FP8 and MXFP4 quantisation, whose results are judged as codes."""
+"""Probes of FP8, MXFP8 and MXFP4 quantisation, whose results are judged as codes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -31,11 +31,12 @@ def gated_inputs(make: Maker, limit: float | None = None, **sizes: Any) -> Argum
 def quantized_inputs(make: Maker, width: int, group_size: int, fmt: str, scale_layout: str = "row") -> Arguments:
     width = whole_groups(width, group_size)
     shape = (*make.lead, width // group_size)
-    if fmt == "fp8":
-        data, scales = make.activation(width, std=30.0).to(FP8), make.uniform(*shape, low=0.01)
-    else:
+    if fmt == "mxfp4":
         data = torch.empty(*make.lead, width // 2, dtype=torch.uint8, device=make.device)
-        data, scales = data.random_(generator=make.generator), make.integers(*shape, low=120, high=134).byte()
+        data.random_(generator=make.generator)
+    else:
+        data = make.activation(width, std=30.0).to(FP8)
+    scales = make.uniform(*shape, low=0.01) if fmt == "fp8" else make.integers(*shape, low=120, high=134).byte()
     if scale_layout == "column":
         scales = scales.movedim(-1, 0).clone(memory_format=torch.contiguous_format).movedim(0, -1)
     return {"data": data, "scales": scales, "out_dtype": make.dtype}
@@ -43,30 +44,32 @@ def quantized_inputs(make: Maker, width: int, group_size: int, fmt: str, scale_l
 
 def decode(data: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """Codes and scales as float64 values, by a table and a power."""
+    factors = (scales.double() - 127).exp2() if scales.dtype == torch.uint8 else scales.double()
     if data.dtype == FP8:
-        return data.double(), scales.double()
+        return data.double(), factors
     codes = torch.stack([data % 16, data // 16], -1).flatten(-2).long()
-    return torch.tensor(E2M1, dtype=torch.float64, device=data.device)[codes], (scales.double() - 127).exp2()
+    return torch.tensor(E2M1, dtype=torch.float64, device=data.device)[codes], factors
 
 
 def quantizes(data: Tensor, scales: Tensor, exact: Tensor, group_size: int, fmt: str) -> list[Deviation]:
     """The scales follow from the exact values [..., d], and the codes from those and the scales."""
-    (*lead, width), fp8 = exact.shape, fmt == "fp8"
+    (*lead, width), fp8 = exact.shape, fmt != "mxfp4"
     groups = exact.unflatten(-1, (width // group_size, group_size))
     amax = groups.abs().amax(-1).clamp_min(1e-10)
     forms = [
         of_form("data", data, (*lead, width if fp8 else width // 2), FP8 if fp8 else torch.uint8),
-        of_form("scales", scales, amax.shape, torch.float32 if fp8 else torch.uint8),
+        of_form("scales", scales, amax.shape, torch.float32 if fmt == "fp8" else torch.uint8),
     ]
     if not all(form.ok for form in forms):
         return forms
     values, factors = decode(data, scales)
     scaled = (groups / factors.unsqueeze(-1)).flatten(-2)
-    if fp8:
-        fitting, codes = factors.isclose(amax / 448, rtol=SLACK, atol=0), rounds_to("data", data, scaled, FP8)
+    top = 448 if fp8 else 6
+    if fmt == "fp8":
+        fitting = factors.isclose(amax / top, rtol=SLACK, atol=0)
     else:
-        fitting = (amax / factors > 3 * (1 - SLACK)) & (amax / factors < 6 * (1 + SLACK))
-        codes = nearest("data", values, scaled, 1, 1.0)
+        fitting = (amax / factors > top / 2 * (1 - SLACK)) & (amax / factors < top * (1 + SLACK))
+    codes = rounds_to("data", data, scaled, FP8) if fp8 else nearest("data", values, scaled, 1, 1.0)
     return [exceptions("scales, wrong elements", fitting), codes]
 
 

@@ -33,9 +33,11 @@ def narrow_for_reuse(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
     There the compiler would convert one value at a time, at a quarter of the rate of the paired
     instruction, and redo all that led to it in a matrix operand's layout. Marking it impure stops that.
+    On Blackwell it stays pure: the pipeliner moves it to an earlier stage there, and cannot predicate a side effect.
     """
     if not INTERPRETED and tl.bfloat16 == DTYPE and target_info.is_cuda():
-        result = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [value], tl.bfloat16, False, 2)
+        PURE: tl.constexpr = target_info.cuda_capability_geq(10, 0)
+        result = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [value], tl.bfloat16, PURE, 2)
     else:
         result = narrow(value, DTYPE)
     return result

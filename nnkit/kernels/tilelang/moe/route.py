@@ -105,8 +105,10 @@ def _route_backward(
         if _is_expert(indices[rank], experts):
             chosen[rank] = T.cast(indices[rank], "int32")
             scores[rank], grads[rank] = scoring.score(chosen[rank]), route_scale * grad[rank]
-    if normalize:
+    if normalize and top_k > 1:
         through_normalising(grads, scores, top_k)
+    elif normalize:
+        grads[0] /= divisor_of(scores, top_k)
     for rank in T.unroll(top_k):
         if chosen[rank] >= 0:
             grads[rank] *= scoring.slope(chosen[rank], scores[rank])

@@ -1,5 +1,6 @@
 """sinkhorn_finalize on a matrix [R, w], and the optimizer's descent along its result."""
 
+import torch
 from torch import Tensor
 
 import tilelang.language.common as T
@@ -10,6 +11,7 @@ from nnkit.kernels.tilelang.sinkhorn.scaled import load_scaled, scaled_norm
 from nnkit.kernels.tilelang.team import Expr, Row, Team, filled, magnitude
 
 _FLOAT32_MAX = 3.4028234663852886e38
+_FLOAT16_TINY = 2.0**-14
 
 
 @T.macro
@@ -45,6 +47,7 @@ def _descend(
     eps: Expr,
     alpha: Expr,
     weight_decay: Expr,
+    dropped: int,
     width: int,
 ) -> None:
     norm = scaled_norm(team, matrix, row_scale, col_scale, width)
@@ -57,9 +60,12 @@ def _descend(
             balanced = values[0, cell] / (norm + eps) * alpha
             weights[0, cell] = weights[0, cell] * (1.0 - lr[0] * weight_decay) - lr[0] * balanced
             if seed is not None and magnitude(weights[0, cell]) <= _FLOAT32_MAX:
-                noise = _scramble(row_key ^ T.cast(column + cell, "uint32")) & T.uint32(0xFFFF)
-                bits = (T.reinterpret(weights[0, cell], "uint32") + noise) & T.uint32(0xFFFF0000)
-                weights[0, cell] = T.reinterpret(bits, "float32")
+                noise = _scramble(row_key ^ T.cast(column + cell, "uint32")) & T.uint32(2**dropped - 1)
+                lift = filled(1)
+                if dropped == 13 and magnitude(weights[0, cell]) < _FLOAT16_TINY:
+                    lift[0] = T.Select(weights[0, cell] < 0.0, -_FLOAT16_TINY, _FLOAT16_TINY)
+                bits = (T.reinterpret(weights[0, cell] + lift[0], "uint32") + noise) & T.uint32(2**32 - 2**dropped)
+                weights[0, cell] = T.reinterpret(bits, "float32") - lift[0]
         weight.store(column, weights)
 
 
@@ -89,4 +95,5 @@ def descend(
     operands = reads(matrix=matrix, row_scale=row_scale) | updates(weight=weight)
     operands |= whole(col_scale=col_scale, lr=lr, seed=rounding_seed)
     numbers = {"eps": eps, "alpha": alpha, "weight_decay": weight_decay}
-    run(_descend, rows, Split(width, matrix.dtype), **operands, **numbers, width=width)
+    dropped = 13 if weight.dtype == torch.float16 else 16
+    run(_descend, rows, Split(width, matrix.dtype), **operands, **numbers, dropped=dropped, width=width)

@@ -2,8 +2,12 @@
 
 Between the kernels, values lie in R = T·k rows that are sorted by expert. x has the products' dtype, and under
 autocast the matrices may have another. Backward sorts again: that takes microseconds, and few tokens never did.
+
+The routing weights multiply the hidden values, which in float16 could overflow them. So there a weight is split: a
+factor of at most 1 in size goes with the hidden values, and the rest, its gain, with the output and its gradient.
 """
 
+import torch
 from torch import Tensor
 
 from nnkit.kernels.triton.moe.experts_hidden_backward import hidden_backward
@@ -13,6 +17,12 @@ from nnkit.kernels.triton.moe.experts_rows import spread_tokens, sum_rows, sum_s
 from nnkit.kernels.triton.moe.experts_sort import sort_slots
 from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS, FEW_TOP_K, few_token_tile, many_token_tiles
 from nnkit.kernels.triton.moe.experts_up import up_product, up_product_unsorted
+
+
+def _split(weights: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    if dtype != torch.float16:
+        return weights, None
+    return weights.clamp(-1, 1), weights.abs().clamp_(min=1)
 
 
 def experts_forward(
@@ -30,6 +40,7 @@ def experts_forward(
     tokens, saved = x.numel() // width, pre if save else None
     if tokens == 0:
         return
+    weights, gains = _split(weights, x.dtype)
     if tokens <= FEW_TOKENS and indices.shape[-1] <= FEW_TOP_K:
         # These round the matrices as they load them. A cast would read every expert's.
         itemsize = max(x.itemsize, gate_up_proj.itemsize, down_proj.itemsize)
@@ -40,7 +51,7 @@ def experts_forward(
         plan = sort_slots(indices, weights, experts, up.rows)
         hidden = up_product(x, gate_up_proj.to(x.dtype), plan, limit, saved, up)
         down_proj = down_proj.to(x.dtype)
-    sum_rows(linear_product(hidden, down_proj, plan, down, transposed=True), plan.places, out)
+    sum_rows(linear_product(hidden, down_proj, plan, down, transposed=True), plan.places, out, gains)
 
 
 def experts_backward(
@@ -65,14 +76,15 @@ def experts_backward(
     experts, width, size = down_proj.shape
     wants_x, wants_gate_up, wants_down, wants_weights = wanted
     tiles = many_token_tiles(width, size, x.dtype, x.device)
+    weights, gains = _split(weights, x.dtype)
     plan = sort_slots(indices, weights, experts, tiles.grad_hidden.rows)
 
     # Each temporary is dropped after its last use, so that only one of [R, d] exists at a time. Copying tokens into
     # rows costs less than gathering them in a matrix's gradient, where a gather stalls the pipeline.
-    grad_rows, needed = spread_tokens(grad, plan.places), (wants_x or wants_gate_up, wants_down, wants_weights)
+    grad_rows, needed = spread_tokens(grad, plan.places, gains), (wants_x or wants_gate_up, wants_down, wants_weights)
     grad_pre, hidden, shares = hidden_backward(grad_rows, down_proj, pre, plan, limit, needed, tiles.grad_hidden)
     if shares is not None:
-        sum_shares(shares, plan.places, grad_weights)
+        sum_shares(shares, plan.places, gains, grad_weights)
     if hidden is not None:
         outer_product(grad_rows, hidden, plan, grad_down, tiles.grad_down)
     del grad_rows, hidden

@@ -26,6 +26,7 @@ from nnkit.kernels.triton.moe.experts_tiles import ProductTile
 
 # Rows per step of the epilogue.
 _STRIP = 16
+_SHRINK = tl.constexpr(2.0**-16)
 
 
 @triton.jit
@@ -41,7 +42,7 @@ def _activation_backward(
     SIZE: tl.constexpr,
 ) -> tl.tensor:
     """Store a block's gradients and hidden values, and return its share of the routing weights' gradient."""
-    grad, raw_gate, raw_up = grad.to(tl.float32), pre[0].to(tl.float32), pre[1].to(tl.float32)
+    raw_gate, raw_up = pre[0].to(tl.float32), pre[1].to(tl.float32)
     weighted = grad * weight
     gate, up = clamped(raw_gate, raw_up, limit)
     opening = quick_sigmoid(gate)
@@ -85,19 +86,26 @@ def _experts_hidden_backward(
     if span[2] == 0:
         return
     start = block * COLUMNS
+    NARROW: tl.constexpr = pre_ptr.dtype.element_ty == tl.float16
     if matrices is not None:
         sources = span_rows(span, 0, ROWS)
         total = multiply(grad, matrices, span, sources, start, WIDTH, SIZE, False, 1, COLUMNS, DEPTH, PRECISION)
         # The product waits in L2, where its gradients will replace it. That frees the registers, and lets
         # a pipelined loop over whole rows bring it back with the gate and up values.
         store_rows(grad_pre_ptr, span, start, total, SIZE, 2 * SIZE)
+        if NARROW:
+            # Ahead of its weight it may overflow float16, so a shrunken copy waits beside it.
+            store_rows(grad_pre_ptr + SIZE, span, start, total * _SHRINK, SIZE, 2 * SIZE)
         tl.debug_barrier()
     for step in tl.range(loop_bound(tl.cdiv(span[2], STRIP)), num_stages=5):
         strip = (span[0], span[1] + step * STRIP, span[2] - step * STRIP)
         rows = span_rows(strip, 0, STRIP)
         part = tl.zeros((STRIP, COLUMNS), tl.float32)
         if matrices is not None:
-            part = load_rows(grad_pre_ptr, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
+            part = load_rows(grad_pre_ptr, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE).to(tl.float32)
+            if NARROW:
+                shrunken = load_rows(grad_pre_ptr + SIZE, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
+                part = tl.where(tl.abs(part) < float("inf"), part, shrunken.to(tl.float32) * (1 / _SHRINK))
         gate = load_rows(pre_ptr, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
         up = load_rows(pre_ptr + SIZE, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
         weight = load(row_weights_ptr + rows[0], rows[1])

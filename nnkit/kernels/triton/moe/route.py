@@ -114,9 +114,10 @@ def _route_backward(
     grad = tl.where(filled, load(grad_ptr + at, slot < TOP_K), 0.0) * route_scale
     if NORMALIZE:
         total = tl.sum(score, 1, keep_dims=True) + 1e-20
-        # Division is approximate, and a lone expert's gradient should be exactly 0.
-        share = tl.where(score == total, 1.0, score / total)
-        grad = (grad - tl.sum(grad * share, 1, keep_dims=True)) / total
+        if TOP_K > 1:
+            # Division is approximate, and the gradient of a token's only filled slot should be exactly 0.
+            grad -= tl.sum(grad * tl.where(score == total, 1.0, score / total), 1, keep_dims=True)
+        grad /= total
     grad = tl.where(filled, grad * slope, 0.0)
 
     # A replay may name an expert twice, so each slot takes the sum over the slots of its expert.

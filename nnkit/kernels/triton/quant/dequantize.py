@@ -22,20 +22,19 @@ def _dequantize(
     rows: int,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    PER_BYTE: tl.constexpr,
     BY_COLUMN: tl.constexpr,
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    PER_BYTE: tl.constexpr = 2 if scales_ptr.dtype.element_ty == tl.uint8 else 1
     BYTES: tl.constexpr = WIDTH // PER_BYTE
     source, present = own_offsets(rows, BYTES, BYTES, ROWS, COLUMNS // PER_BYTE, RUN // PER_BYTE)
     places, live = own_scales(rows, WIDTH // GROUP, ROWS, COLUMNS // GROUP, BY_COLUMN)
     codes, scales = tl.load(data_ptr + source, present), tl.load(scales_ptr + places, live)
-    if PER_BYTE == 2:
-        values, scales = from_e2m1(codes), from_e8m0(scales)
-    else:
-        values = from_e4m3(codes)
+    values = from_e2m1(codes) if PER_BYTE == 2 else from_e4m3(codes)
+    if scales_ptr.dtype.element_ty == tl.uint8:
+        scales = from_e8m0(scales)
     groups = tl.reshape(values, (ROWS, COLUMNS // GROUP, GROUP)) * scales[:, :, None]
     target, mask = own_offsets(rows, WIDTH, WIDTH, ROWS, COLUMNS, RUN)
     store(out_ptr + target, tl.reshape(groups, (ROWS, COLUMNS)), mask)
@@ -46,5 +45,7 @@ def dequantize(data: Tensor, scales: Tensor, by_column: bool, dtype: torch.dtype
     rows, tile = out.numel() // width, streaming_tile(width, *_TILES[data.dtype])
     group_size = width // scales.shape[0 if by_column else -1]
     _dequantize[tile_grid(rows, width, tile)](
-        data.view(torch.uint8), scales, out, rows, width, group_size, by_column, run_length(data, out), **tile.options()
+        *(data.view(torch.uint8), scales, out, rows, width, group_size, width // data.shape[-1]),
+        *(by_column, run_length(data, out)),
+        **tile.options(),
     )

@@ -13,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 
 def int4_gemm(a_packed: Tensor, b_packed: Tensor, out: Tensor) -> None:
+    a_packed, b_packed = a_packed.view(torch.uint8), b_packed.view(torch.uint8)
     outputs, size = b_packed.shape
     if tokens := out.numel() // outputs:
         tile = choose_tile(tokens, outputs, size, 0, out.device)

@@ -16,6 +16,8 @@ from nnkit.kernels.triton.quant.groups import own_scales
 _TILES = {
     ("fp8", True): (2048, 2048, 8, 8),
     ("fp8", False): (1024, 4096, 4, 16),
+    ("mxfp8", True): (2048, 2048, 8, 8),
+    ("mxfp8", False): (1024, 4096, 4, 16),
     ("mxfp4", True): (1024, 1024, 4, 8),
     ("mxfp4", False): (1024, 4096, 4, 8),
 }
@@ -46,6 +48,7 @@ def _quantize(
     limit: float | None,
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
+    FORMAT: tl.constexpr,
     GATED: tl.constexpr,
     BY_COLUMN: tl.constexpr,
     RUN: tl.constexpr,
@@ -57,16 +60,19 @@ def _quantize(
     groups = tl.reshape(values, (ROWS, COLUMNS // GROUP, GROUP))
     amax = _amax(groups)
     finite = amax < float("inf")
-    PER_BYTE: tl.constexpr = 2 if scales_ptr.dtype.element_ty == tl.uint8 else 1
-    if PER_BYTE == 2:
-        # Any mantissa bit carries into the exponent, which rounds up to a power of two.
-        exponent = ((amax * (1 / 6)).to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
-        factor = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-        codes = tl.where(finite[:, :, None], to_e2m1(groups, factor[:, :, None]), 0)
-        scales = tl.where(finite, exponent, 255).to(tl.uint8)
-    else:
+    PER_BYTE: tl.constexpr = 2 if FORMAT == "mxfp4" else 1
+    if FORMAT == "fp8":
         scales = tl.where(finite, amax * (1 / 448), float("nan"))
         codes = to_e4m3(groups * tl.div_rn(1.0, scales)[:, :, None])
+    else:
+        # Any mantissa bit carries into the exponent, which rounds up to a power of two.
+        exponent = ((amax * (1 / 6 if FORMAT == "mxfp4" else 1 / 448)).to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+        factor = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+        if FORMAT == "mxfp4":
+            codes = tl.where(finite[:, :, None], to_e2m1(groups, factor[:, :, None]), 0)
+        else:
+            codes = to_e4m3(groups * tl.where(finite, factor, float("nan"))[:, :, None])
+        scales = tl.where(finite, exponent, 255).to(tl.uint8)
 
     BYTES: tl.constexpr = WIDTH // PER_BYTE
     target, stored = own_offsets(rows, BYTES, BYTES, ROWS, COLUMNS // PER_BYTE, RUN // PER_BYTE)
@@ -89,5 +95,5 @@ def quantize(
     rows, tile = x.numel() // x.shape[-1], streaming_tile(width, *sizes)
     run = run if x.itemsize == 2 else run_length(x, data)
     _quantize[tile_grid(rows, width, tile)](
-        x, data.view(torch.uint8), scales, rows, limit, width, group_size, gated, by_column, run, **tile.options()
+        x, data.view(torch.uint8), scales, rows, limit, width, group_size, fmt, gated, by_column, run, **tile.options()
     )

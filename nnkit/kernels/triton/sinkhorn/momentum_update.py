@@ -1,72 +1,46 @@
-"""sinkhorn_momentum_update on [rows, width]. The same pass gives the direction's row norms."""
+"""sinkhorn_momentum_update, on tensors of any shape."""
 
 from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import load, store, tile_rows
-from nnkit.kernels.triton.launch import cdiv
-from nnkit.kernels.triton.sinkhorn.scaled import listed_rows, whole_rows
+from nnkit.kernels.triton.device import load, store
+from nnkit.kernels.triton.launch import FUSING, cdiv
+
+_BLOCK = 2048
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _update_block(
+    pointers: tl.tuple, at: tl.tensor, mask: tl.tensor, beta: float, one_minus_beta: float, NESTEROV: tl.constexpr
+) -> None:
+    grad_ptr, buffer_ptr, direction_ptr = pointers
+    fresh = one_minus_beta * load(grad_ptr + at, mask)
+    momentum = tl.fma(load(buffer_ptr + at, mask), beta, fresh)
+    store(buffer_ptr + at, momentum, mask)
+    tl.store(direction_ptr + at, tl.fma(momentum, beta, fresh) if NESTEROV else momentum, mask)
+
+
+@triton.jit(do_not_specialize=["count"])
 def _momentum_update(
     grad_ptr: tl.tensor,
     buffer_ptr: tl.tensor,
-    ids_ptr: tl.tensor,
-    decay_ptr: tl.tensor,
     direction_ptr: tl.tensor,
-    row_norm_ptr: tl.tensor,
-    momentum_norm_ptr: tl.tensor,
-    rows: int,
+    count: tl.int64,
     beta: float,
     one_minus_beta: float,
     NESTEROV: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    row = tile_rows(tl.program_id(0), ROWS)
-    source = listed_rows(ids_ptr, row, rows)
-    decay = beta if decay_ptr is None else load(decay_ptr + source, row < rows)
-    squares = tl.zeros((ROWS, COLUMNS), tl.float32)
-    momentum_squares = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, WIDTH, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)[None, :]
-        at, mask = row * WIDTH + column, (row < rows) & (column < WIDTH)
-        buffer = buffer_ptr + source * WIDTH + column
-        fresh = one_minus_beta * load(grad_ptr + at, mask)
-        direction = tl.fma(load(buffer, mask), decay, fresh)
-        store(buffer, direction, mask)
-        momentum_squares += direction * direction
-        if NESTEROV:
-            direction = tl.fma(direction, beta, fresh)
-        tl.store(direction_ptr + at, direction, mask)
-        squares += direction * direction
-    tl.store(row_norm_ptr + row, tl.sqrt_rn(tl.sum(squares, 1, keep_dims=True)), row < rows)
-    if momentum_norm_ptr is not None:
-        tl.store(momentum_norm_ptr + row, tl.sqrt_rn(tl.sum(momentum_squares, 1, keep_dims=True)), row < rows)
+    start, pointers = tl.program_id(0).to(tl.int64) * BLOCK, (grad_ptr, buffer_ptr, direction_ptr)
+    at = start + tl.arange(0, BLOCK)
+    # Under a mask of unknown length, values would move one at a time.
+    if start + BLOCK <= count:
+        _update_block(pointers, at, tl.full((BLOCK,), True, tl.int1), beta, one_minus_beta, NESTEROV)
+    else:
+        _update_block(pointers, at, at < count, beta, one_minus_beta, NESTEROV)
 
 
-def _launch(grad: Tensor, tensors: tuple[Tensor | None, ...], beta: float, nesterov: bool) -> None:
-    (rows, width), tile = grad.shape, whole_rows(grad.shape[1], per_thread=16)
-    _momentum_update[(cdiv(rows, tile.rows),)](grad, *tensors, rows, beta, 1 - beta, nesterov, width, **tile.options())
-
-
-def momentum_update(
-    grad: Tensor, buffer: Tensor, beta: float, nesterov: bool, direction: Tensor, row_norm: Tensor
-) -> None:
-    _launch(grad, (buffer, None, None, direction, row_norm, None), beta, nesterov)
-
-
-def refresh_rows(
-    grad: Tensor,
-    ids: Tensor,
-    buffer: Tensor,
-    row_decay: Tensor,
-    beta: float,
-    nesterov: bool,
-    row_norm: Tensor,
-    momentum_norm: Tensor,
-) -> None:
-    _launch(grad, (buffer, ids, row_decay, grad, row_norm, momentum_norm), beta, nesterov)
+def momentum_update(grad: Tensor, buffer: Tensor, beta: float, nesterov: bool, direction: Tensor) -> None:
+    count = grad.numel()
+    _momentum_update[(cdiv(count, _BLOCK),)](grad, buffer, direction, count, beta, 1 - beta, nesterov, _BLOCK, **FUSING)

@@ -1,4 +1,7 @@
-"""The sampler: a top-k narrows each row where it can, and then one kernel filters what is left and draws."""
+"""The sampler: a top-k narrows each row where it can, and then one kernel filters what is left and draws.
+
+Rows whose own top-k is larger than that, or unlimited, are drawn by a second launch, from their whole logits.
+"""
 
 import functools
 from typing import Any
@@ -10,7 +13,7 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import await_inputs, own_rows
 from nnkit.kernels.triton.direct import Direct
-from nnkit.kernels.triton.launch import ASSERTING, FUSING, cdiv, overlapped, power_of_two, rows_per_program
+from nnkit.kernels.triton.launch import FUSING, cdiv, overlapped, power_of_two, rows_per_program
 from nnkit.kernels.triton.topk.cuts import best_logit, find_cut, mass, mass_above, tempered
 from nnkit.kernels.triton.topk.draw import column_past, split_mix, total_weight
 from nnkit.kernels.triton.topk.select import Outputs
@@ -44,24 +47,29 @@ def _filter_and_draw(
     most: tl.int64,
     rows: int,
     width: int,
+    stride: tl.int64,
+    REST: tl.constexpr,
     ROWS: tl.constexpr,
     SEARCH: tl.constexpr,
     DRAW: tl.constexpr,
 ) -> None:
     await_inputs()
     number, exists = own_rows(rows, ROWS)
-    row = (logits_ptr + number * width, tl.full((), width, tl.int32))
+    row = (logits_ptr + number * stride, tl.full((), width, tl.int32))
+    top_k = tl.full(number.shape, most, tl.int64)
+    if top_ks_ptr is not None:
+        top_k = tl.load(top_ks_ptr + number).to(tl.int64)
+        top_k = tl.where((top_k == 0) | (top_k == -1), 2**62, top_k)
+    if REST:
+        exists &= top_k > most
+        if tl.max(exists.to(tl.int32)) == 0:
+            return
     temperature = _setting(temperatures_ptr, shared_temperature, number)
     top_p, min_p = _setting(top_ps_ptr, shared_top_p, number), _setting(min_ps_ptr, shared_min_p, number)
-    top_k = tl.full(number.shape, most, tl.int64) if top_ks_ptr is None else tl.load(top_ks_ptr + number)
-    tl.device_assert(top_k >= 1, "top_k: expected at least 1")
-    tl.device_assert(top_k <= most, "top_k: expected at most the module's top_k")
-    if temperatures_ptr is not None:
-        finite = (temperature >= 0) & (temperature < float("inf"))
-        tl.device_assert(finite, "temperature: expected finite numbers of at least 0")
-    tl.device_assert((top_p >= 0) & (top_p <= 1), "top_p: expected numbers from 0 to 1")
-    tl.device_assert((min_p >= 0) & (min_p <= 1), "min_p: expected numbers from 0 to 1")
-    temperature, top_p, min_p = temperature.to(tl.float32), top_p.to(tl.float32), min_p.to(tl.float32)
+    valid = (top_k > 0) & (temperature >= 0) & (temperature < float("inf"))
+    valid &= (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
+    temperature, top_p = tl.where(valid, temperature.to(tl.float32), 0.0), top_p.to(tl.float32)
+    min_p = tl.where(valid, min_p.to(tl.float32), 0.0)
 
     best = best_logit(row, SEARCH)
     shape, greedy = (best, tl.div_rn(1.0, tl.minimum(temperature, 2.0**126))), temperature == 0
@@ -97,7 +105,7 @@ def _filter_and_draw(
     if candidates_ptr is not None:
         column = tl.load(candidates_ptr + number * width + column, drawn)
     tl.store(ids_ptr + number, tl.where(drawn, column, 0), exists)
-    tl.store(logprobs_ptr + number, tl.where(drawn, logprob, -float("inf")), exists)
+    tl.store(logprobs_ptr + number, tl.where(valid, tl.where(drawn, logprob, -float("inf")), float("nan")), exists)
 
 
 _launch = Direct(_filter_and_draw)
@@ -109,7 +117,7 @@ def _settings(width: int, device: torch.device) -> tuple[int, int, dict[str, Any
     if triton.knobs.runtime.interpret:
         # Its time goes by steps, whatever their size.
         search, draw = min(width, 2**15), min(width, 2**13)
-    return search, draw, {"num_warps": warps, **ASSERTING, **FUSING, **overlapped(device)}
+    return search, draw, {"num_warps": warps, **FUSING, **overlapped(device)}
 
 
 def sample(
@@ -128,38 +136,33 @@ def sample(
     ids: Tensor,
     logprobs: Tensor,
 ) -> None:
-    count, candidates = ids.numel(), None
-    if most is not None and narrow_first:
+    count, shared = ids.numel(), (temperature, top_p, min_p)
+    request = (top_ks, temperatures, top_ps, min_ps, *shared, seeds, positions, ids, logprobs)
+
+    def draw(rows: Tensor, candidates: Tensor | None, rest: bool) -> None:
+        width = rows.shape[1]
+        together = rows_per_program(count, power_of_two(width))
+        search, drawn, options = _settings(power_of_two(width), rows.device)
+        sizes = (min(most or 2**62, 2**62), count, width, rows.stride(0), rest, together, search, drawn)
+        _launch(cdiv(count, together), options, rows, candidates, *request, *sizes)
+
+    narrows = most is not None and narrow_first
+    if most is not None and narrows:
         candidates, rows = logits.new_empty((count, most), dtype=torch.int32), logits.new_empty(count, most)
         select_from_any_length(as_rows(logits), None, None, "skip", Outputs(candidates, rows))
-    elif logits.is_contiguous() and logits.data_ptr() % 16 == 0:
-        rows = logits
-    else:
-        # Another alignment would compile anew, and sum in another order.
-        rows = logits.clone(memory_format=torch.contiguous_format)
-    width = rows.shape[-1]
-    together = rows_per_program(count, power_of_two(width))
-    search, draw, options = _settings(power_of_two(width), rows.device)
-    _launch(
-        cdiv(count, together),
-        options,
-        rows,
-        candidates,
-        top_ks,
-        temperatures,
-        top_ps,
-        min_ps,
-        temperature,
-        top_p,
-        min_p,
-        seeds,
-        positions,
-        ids,
-        logprobs,
-        min(most or 2**63, 2**63 - 1),
-        count,
-        width,
-        together,
-        search,
-        draw,
-    )
+        draw(rows, candidates, False)
+    if not narrows or top_ks is not None:
+        draw(_whole_rows(logits), None, narrows)
+
+
+def _whole_rows(logits: Tensor) -> Tensor:
+    """[rows, V], aligned as a contiguous copy is. Another alignment would compile anew, and sum in another order."""
+    width = logits.shape[-1]
+    rows = logits.reshape(-1, width)
+    if (
+        rows.stride(1) == 1
+        and rows.data_ptr() % 16 == 0
+        and (rows.stride(0) == width or rows.stride(0) % 16 == 0 == width % 16)
+    ):
+        return rows
+    return rows.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,22 @@
+"""A step's first pass. Unlike Triton's, it leaves all of the first round to `step`."""
+
+import torch
+from torch import Tensor
+
+from nnkit.kernels.tilelang.sinkhorn.momentum_update import update_rows
+
+
+def advance(
+    grad: Tensor,
+    grad_norm: Tensor,
+    buffer: Tensor,
+    finite: Tensor,
+    sure: Tensor,
+    beta: float,
+    nesterov: bool,
+    eps: float,
+    direction: Tensor,
+    row_norm: Tensor,
+    sure_sums: Tensor,
+) -> None:
+    update_rows(grad, buffer, direction, beta, nesterov, row_norm, finite.to(torch.int32))

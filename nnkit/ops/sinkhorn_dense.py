@@ -1,0 +1,174 @@
+"""A whole Sinkhorn-momentum step with a dense gradient, and the parts that the sparse step shares with it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nnkit.functional import _listed_rows
+from nnkit.functional import sinkhorn as eager
+from nnkit.functional._precision import compute_dtype
+from nnkit.ops._kernel import floats, kernel, like, selector
+from nnkit.ops.sinkhorn import descend, step
+
+
+class Rule(NamedTuple):
+    """A step's settings, already checked."""
+
+    lr: float | Tensor
+    momentum: float
+    nesterov: bool
+    steps: int
+    tau: float
+    gamma: float
+    eps: float
+    weight_decay: float
+    rounding_seed: Tensor | None
+
+
+class RowShard(NamedTuple):
+    """Says that a weight is some of a table's `table_rows`. `total` sums a tensor over all who hold a part."""
+
+    table_rows: int
+    total: Callable[[Tensor], Tensor]
+
+
+@kernel("sinkhorn.advance", mutates=("buffer",))
+def _advance(
+    grad: Tensor,
+    grad_norm: Tensor,
+    buffer: Tensor,
+    finite: Tensor,
+    sure: Tensor,
+    beta: float,
+    nesterov: bool,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Updates the momentum if `finite`. The direction, its row norms, and what `first_round` goes on from."""
+    return floats(grad, *grad.shape), floats(grad, grad.shape[0]), floats(grad, grad.shape[1])
+
+
+@kernel("sinkhorn.advance")
+def _first_round(
+    direction: Tensor, row_norm: Tensor, least: Tensor, sure: Tensor, sure_sums: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    return like(sure_sums), like(row_norm)
+
+
+select_update = selector("sinkhorn_update", _advance, step, descend)
+
+
+def surely_live(grad_norm: Tensor, rows: int, tau: float) -> Tensor:
+    """A guess at a norm above the mask. The momentum is a mean of gradients, so it is seldom larger than they are."""
+    return grad_norm.sum() * (2 * tau / max(rows, 1))
+
+
+def balance_rows(
+    backend: str, matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, sources: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The columns' sums of squares and the next row scales, on any backend."""
+    if backend == "eager":
+        return _listed_rows.step(matrix, row_scale, col_scale, eps, sources)
+    return step(backend, matrix, row_scale, col_scale, eps, sources)[1:3]
+
+
+def first_round(
+    backend: str, direction: Tensor, row_norm: Tensor, least: Tensor, sure: Tensor, sure_sums: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """`balance_rows` for the rows whose norm exceeds `least`. Triton has already summed those above `sure`."""
+    if backend == "triton" and sure_sums is not None:
+        return _first_round(backend, direction, row_norm, least, sure, sure_sums, eps)
+    live, ones = (row_norm > least).to(row_norm.dtype), row_norm.new_ones(direction.shape[1])
+    return balance_rows(backend, direction, live, ones, eps, None)
+
+
+def pass_scratch(backend: str, weight: Tensor, rows: int, rule: Rule) -> int:
+    """A bound on the bytes that the passes over `rows` rows of a weight take, besides their direction."""
+    itemsize, width = compute_dtype(weight).itemsize, weight.shape[1]
+    if backend != "eager":
+        # A row of partial sums for each program, and the copy of a weight that is not contiguous.
+        partial_sums = 2 * itemsize * width * min(rows, 4096, max(2**23 // width, 512))
+        return 8 * itemsize * rows + partial_sums + (0 if weight.is_contiguous() else weight.nbytes)
+    # The rounding noise is hashed in int64.
+    temporaries = 6 if rule.rounding_seed is None else 14
+    return 8 * itemsize * rows + temporaries * itemsize * width * min(rows, _listed_rows.piece_rows(weight))
+
+
+def dense_scratch(weight: Tensor, grad: Tensor, buffer: Tensor, rule: Rule) -> int:
+    """A bound on the bytes that `dense_update` takes."""
+    direction = weight.numel() * compute_dtype(grad, buffer).itemsize
+    copies = sum(each.nbytes for each in (grad, buffer) if not each.is_contiguous() or each.data_ptr() % 32)
+    return direction + copies + pass_scratch(select_update(weight, grad, buffer), weight, len(weight), rule)
+
+
+def dense_update(
+    weight: Tensor,
+    grad: Tensor,
+    buffer: Tensor,
+    rule: Rule,
+    grad_norm: Tensor,
+    finite: Tensor,
+    shard: RowShard | None = None,
+) -> None:
+    """One step in place, unless the bool scalar `finite` is False. `grad_norm` has the gradient's row norms."""
+    backend, (rows, width), eps = select_update(weight, grad, buffer), weight.shape, float(rule.eps)
+    table_rows, total = shard or RowShard(max(rows, 1), lambda sums: sums)
+    beta, sure, sure_sums = float(rule.momentum), surely_live(grad_norm, rows, rule.tau), None
+    if backend == "eager":
+        direction, row_norm = _listed_rows.advance(grad, buffer, finite, beta, rule.nesterov)
+    else:
+        direction, row_norm, sure_sums = _advance(
+            backend, grad, grad_norm, buffer, finite, sure, beta, rule.nesterov, eps
+        )
+
+    least, col_scale = total(row_norm.sum()) * (rule.tau / table_rows), row_norm.new_ones(width)
+    if rule.steps == 1:
+        row_scale = (row_norm > least).to(row_norm.dtype)
+    else:
+        col_sumsq, row_scale = first_round(backend, direction, row_norm, least, sure, sure_sums, eps)
+        col_scale = eager.next_col_scale(col_scale, total(col_sumsq), eps)
+    for _ in range(1, rule.steps // 2):
+        if backend == "eager" or shard is not None:
+            col_sumsq, row_scale = balance_rows(backend, direction, row_scale, col_scale, eps, None)
+            col_scale = eager.next_col_scale(col_scale, total(col_sumsq), eps)
+        else:
+            row_scale, col_scale = step(backend, direction, row_scale, col_scale, eps, None)[2:]
+
+    # The kernel reads the rate from memory, so that a schedule neither recompiles nor freezes in a CUDA graph.
+    rate = eager.rate_on(weight.device, rule.lr, compute_dtype(weight, direction)) * finite
+    descent = (eps, float(rule.gamma) * math.sqrt(width), weight, rate, float(rule.weight_decay), rule.rounding_seed)
+    if backend == "eager":
+        _listed_rows.descend(direction, row_scale, col_scale, *descent, None, None)
+    else:
+        descend(backend, direction, row_scale, col_scale, *descent, None, None)
+
+
+@torch.no_grad()
+def sinkhorn_update(
+    weight: Tensor,
+    grad: Tensor,
+    momentum_buffer: Tensor,
+    lr: float | Tensor,
+    *,
+    momentum: float = 0.95,
+    nesterov: bool = True,
+    steps: int = 11,
+    tau: float = 1e-3,
+    gamma: float = 0.18,
+    eps: float = 1e-20,
+    weight_decay: float = 0.0,
+    rounding_seed: Tensor | None = None,
+) -> Tensor:
+    """`nnkit.functional.sinkhorn_update`, with the float32 direction as its only table of scratch."""
+    rule = Rule(lr, momentum, nesterov, steps, tau, gamma, eps, weight_decay, rounding_seed)
+    eager.check_update_settings(*rule[:-1])
+    eager.check_update_tensors(weight, grad, momentum_buffer, rounding_seed)
+    if select_update(weight, grad, momentum_buffer) == "eager":
+        settings: dict[str, Any] = dict(zip(Rule._fields, rule, strict=True))
+        return eager.sinkhorn_update(weight, grad, momentum_buffer, **settings)
+    grad_norm = eager.row_norms(grad)
+    finite = grad_norm.sum() < math.inf
+    dense_update(weight, grad, momentum_buffer, rule, grad_norm, finite)
+    return finite
