@@ -81,7 +81,7 @@ def test_offloading_loses_no_pass(device, wrapper, frozen):
     with torch.autograd.graph.saved_tensors_hooks(
         lambda x: (x.device, x.to("cpu", copy=True)), lambda x: x[1].to(x[0])
     ):
-        WRAPPERS[wrapper](layer, device)(x, layer.out).sum().backward()
+        WRAPPERS[wrapper](layer, device)(x, layer.out.clone()).sum().backward()
     assert layer.gate.expert_counts.tolist() == chosen(layer.gate, x)
 
 

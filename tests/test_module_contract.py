@@ -135,7 +135,7 @@ def test_weight_averaging_copies_the_constants(mean, device):
         table, rest = nnkit.Engram(8, 31, row_width=32, fp8=True), [nnkit.Router(8, 4, 2), nnkit.Int4Linear(64, 4)]
         return nn.Sequential(nnkit.NgramHash(16, 2**24, token_map=range(16)), hashed, table, *rest).to(device)
 
-    averaged = pickle.loads(pickle.dumps(swa_utils.AveragedModel(build(), use_buffers=True)))
+    averaged = copy.deepcopy(swa_utils.AveragedModel(build(), use_buffers=True))
     vars(averaged).update(mean)
     for step in range(4):
         model = build()

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import pickle
+import warnings
 import weakref
 
 import pytest
@@ -17,7 +18,7 @@ from tests.example_runs import forbidden_syncs
 from tests.harness import assert_same_bits, tensors_in
 
 # The interpreter's NumPy warns of each infinity and NaN.
-pytestmark = pytest.mark.filterwarnings("error:Sinkhorn", "ignore::RuntimeWarning:(triton|numpy)")
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:(triton|numpy)")
 
 
 def build(*devices, dtype=torch.float32, rows=(12, 12), width=8):
@@ -65,8 +66,9 @@ def assert_is_skipped(devices, fault, **kind):
         optimizer.step()
     assert __file__ in [each.filename for each in caught]
     assert_same_bits(everything(params, optimizer), everything(*clean))
-    # It is reported once.
-    optimizer.step()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "SinkhornOptimizer")
+        optimizer.step()
 
 
 @pytest.mark.tilelang

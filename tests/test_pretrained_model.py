@@ -55,7 +55,7 @@ def assert_as_reset(added, spared=()):
         if torch.equal(first[key].double(), second[key].double()):
             assert_same_bits(found[key], first[key])
         else:
-            assert found[key].double().std() == pytest.approx(first[key].double().std(), rel=0.3), key
+            assert 0.7 < found[key].double().std() / first[key].double().std() < 1.3, key
     x = torch.randn(3, 4, 32)
     assert torch.equal(added["engram"](x, torch.randint(500, (3, 16))), x)
 

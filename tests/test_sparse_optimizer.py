@@ -155,7 +155,8 @@ def test_resume_is_bit_exact(momentum_dtype, backend, device):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint_resumes_exactly(tmp_path, device):
+@pytest.mark.parametrize("huge", [False, True])
+def test_a_distributed_checkpoint_resumes_exactly(huge, tmp_path, device, monkeypatch):
     def build(seed):
         torch.manual_seed(seed)
         embedding = nn.Embedding(200, 8, sparse=True, device=device)
@@ -170,6 +171,10 @@ def test_a_distributed_checkpoint_resumes_exactly(tmp_path, device):
     unbroken, saved, resumed = build(0), build(0), build(1)
     for run in (unbroken, saved):
         train(*run, range(80))
+    if huge:
+        # Then saving settles the decay, as it does a shard's.
+        monkeypatch.setattr("nnkit.optim._saved._MOST_PACKED", 100)
+        assert "row_decay" not in unbroken[1].state_dict()["state"][0]
     dcp.save(dict(zip("mo", get_state_dict(*saved), strict=True)), checkpoint_id=tmp_path)
     loaded = dict(zip("mo", get_state_dict(*resumed), strict=True))
     dcp.load(loaded, checkpoint_id=tmp_path)

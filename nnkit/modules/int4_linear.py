@@ -13,9 +13,8 @@ from nnkit.modules._layer import Layer, at_least_float32, mark_filled
 from nnkit.ops._callers import is_called_from
 from nnkit.ops.int4 import int4_linear
 
-# The codes that a group's largest magnitude may be scaled to. Past −8 it is clipped, for finer steps elsewhere.
-# Clipping harder lowers the squared error further, but raises a language model's perplexity.
-_PEAK_CODES = (7.0, -7.5, -8.0, -8.5, -9.0)
+# The codes that a group's largest magnitude may be scaled to. Past 7 or −8 it is clipped, for finer steps elsewhere.
+_PEAK_CODES = (7.0, -8.0, 6.6, 6.8, 7.2, 7.4, -7.0, -7.2, -7.4, -7.6, -7.8, -8.2, -8.4, -8.6, -8.8, -9.0)
 # Weights are rounded this many at a time, which bounds the temporary memory.
 _PIECE = 2**22
 
@@ -195,13 +194,23 @@ def _pack(codes: Tensor) -> Tensor:
 
 
 def _round_groups(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 codes and scales of groups [..., size]. Of a few scales, each takes that of the least squared error."""
+    """int8 codes and scales of groups [..., size]. Of a few sets of codes, each takes that of the least error.
+
+    The error is Σ|w|·(w − scale·code)², and a set's scale is the one that minimises it. Plain squares would give
+    away the large weights, which cost a language model more perplexity.
+    """
     peak = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
-    unit = groups / torch.where(peak == 0, 1, peak)
+    # By a power of two, so that weights which fit are kept exactly.
+    unit = (peak / (2 * peak.frexp().mantissa)).where(peak != 0, 1)
+    groups, peak = groups / unit, (peak / unit).where(peak != 0, 1)
+    sizes = groups.abs()
 
-    def codes(peak_code: Tensor | float) -> Tensor:
-        return (unit * peak_code).round_().clamp_(-8, 7)
+    def fitted(peak_code: Tensor | float) -> tuple[Tensor, Tensor]:
+        codes = (groups * (peak_code / peak)).round_().clamp_(-8, 7)
+        weighted = sizes * codes
+        return codes, (weighted * groups).sum(-1, keepdim=True) / (weighted * codes).sum(-1, keepdim=True).clamp_(min=1)
 
-    errors = torch.stack([codes(code).div_(code).sub_(unit).square_().sum(-1, keepdim=True) for code in _PEAK_CODES])
-    best = unit.new_tensor(_PEAK_CODES)[errors.argmin(0)]
-    return codes(best).to(torch.int8), (peak / best).squeeze(-1)
+    fits = map(fitted, _PEAK_CODES)
+    errors = [codes.mul_(scale).sub_(groups).square_().mul_(sizes).sum(-1, keepdim=True) for codes, scale in fits]
+    codes, scales = fitted(groups.new_tensor(_PEAK_CODES)[torch.stack(errors).argmin(0)])
+    return codes.to(torch.int8), (scales * unit).squeeze(-1)

@@ -1,5 +1,6 @@
 """SinkhornOptimizer's state dict: what it holds beyond torch's, and how one is checked and read."""
 
+import io
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from nnkit.optim._sharded import copy_for
 # Version 1 had no lazy decay. Version 2 saved `momentum_dtype` as a torch.dtype.
 FORMAT_VERSION = 3
 _LAZY_FIELDS = ("row_decay", "row_norm")
+# pickle takes up to 4 GiB in one value, and may write a byte as two.
+_MOST_PACKED = 2**31 - 2**24
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in MOMENTUM_DTYPES}
 
 
@@ -23,17 +26,26 @@ def python_numbers(group: dict[str, Any]) -> dict[str, Any]:
     return {name: value.item() for name, value in numpy.items() if value.size == 1}
 
 
+def keeps_lazy_fields(param: Tensor, states: dict[Tensor, dict[str, Tensor]]) -> bool:
+    """Whether `saved_group` can hold this parameter's. Those of a shard would not load into another layout."""
+    whole = [state for each, state in states.items() if not is_distributed(each)]
+    size = sum(state[field].nbytes for state in whole for field in _LAZY_FIELDS if field in state)
+    return not is_distributed(param) and size <= _MOST_PACKED
+
+
 def saved_group(group: dict[str, Any], states: dict[int, dict[str, Tensor]]) -> dict[str, Any]:
     """One of torch's packed groups, in the types that torch.distributed.checkpoint takes.
 
     That loads only the keys which a fresh optimizer has, and fails on one that an older checkpoint lacks. So the lazy
-    fields can get no key of their own there, and a copy of them goes in a tuple, which it stores whole.
+    fields can get no key of their own there. A copy of them is packed with the name of the momentum's dtype instead,
+    as bytes, which it stores whole.
     """
-    name = _DTYPE_NAMES[group["momentum_dtype"]]
+    packed: str | bytes = _DTYPE_NAMES[group["momentum_dtype"]]
     own = [states.get(key, {}) for key in group["params"]]
-    lazy = tuple(tuple(state[field].cpu() for field in _LAZY_FIELDS if field in state) for state in own)
-    changes = {"momentum_dtype": (name, lazy) if any(lazy) else name, "format_version": FORMAT_VERSION}
-    return group | python_numbers(group) | changes
+    if any(lazy := [{field: state[field] for field in _LAZY_FIELDS if field in state} for state in own]):
+        torch.save((packed, lazy), file := io.BytesIO())
+        packed = file.getvalue()
+    return group | python_numbers(group) | {"momentum_dtype": packed, "format_version": FORMAT_VERSION}
 
 
 def loaded_groups(groups: list[dict[str, Any]], saved: dict[str, Any]) -> list[dict[str, Any]]:
@@ -59,15 +71,17 @@ def loaded_state(
     for group, theirs in zip(groups, saved["param_groups"], strict=True):
         for param, key, lazy in zip(group["params"], theirs["params"], _unpacked(theirs)[1], strict=True):
             if state := saved["state"].get(key):
-                state = state if state.keys() & _LAZY_FIELDS else state | dict(zip(_LAZY_FIELDS, lazy, strict=False))
+                state = state if state.keys() & _LAZY_FIELDS else state | lazy
                 loaded[param] = _copied(f"state_dict, parameter {key}", state, param, current.get(param, {}))
     return loaded
 
 
 def _unpacked(group: dict[str, Any]) -> tuple[Any, Any]:
     """A saved group's momentum dtype, and the lazy fields of each of its parameters."""
-    packed = group["momentum_dtype"]
-    name, lazy = packed if isinstance(packed, tuple | list) else (packed, [()] * len(group["params"]))
+    name = group["momentum_dtype"]
+    lazy: list[dict[str, Tensor]] = [{} for _ in group["params"]]
+    if isinstance(name, bytes):
+        name, lazy = torch.load(io.BytesIO(name), map_location="cpu", weights_only=True)
     return next((dtype for dtype, known in _DTYPE_NAMES.items() if known == name), name), lazy
 
 

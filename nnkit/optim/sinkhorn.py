@@ -10,7 +10,6 @@ from torch.optim.optimizer import ParamsT
 
 from nnkit.functional import _checks as check
 from nnkit.functional.sinkhorn import MOMENTUM_DTYPES, check_update_settings
-from nnkit.modules._shards import is_distributed
 from nnkit.ops.sinkhorn_dense import Rule
 from nnkit.optim import _saved as saved_format
 from nnkit.optim import _sharded as sharded
@@ -136,8 +135,8 @@ class SinkhornOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         for param, state in self.state.items():
-            # torch.distributed.checkpoint splits only the fields of a dense step. It costs masked rows one rounding.
-            if is_distributed(param):
+            if not saved_format.keeps_lazy_fields(param, self.state):
+                # It costs masked rows one rounding.
                 settle_momentum(state)
 
         def pack_groups(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

@@ -7,7 +7,13 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 
 import nnkit
 from nnkit.optim import _table_step
@@ -79,6 +85,8 @@ def scenario_shards_gather_into_a_full_state_dict(folder):
     unbroken, resumed = build(0, alone=False), build(1, alone=False)
     train(*unbroken, range(3))
     state = state_of(unbroken, full_state_dict=True, cpu_offload=True)
-    restore(resumed, copy.deepcopy(state), full_state_dict=True, broadcast_from_rank0=True)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(resumed[0], copy.deepcopy(state["model"]), options=options)
+    set_optimizer_state_dict(*resumed, copy.deepcopy(state["optimizers"]), options=options)
     assert_close(train(*resumed, [3]), train(*unbroken, [3]), 0)
     assert_close(whole_state(resumed[0]), whole_state(unbroken[0]), 0)
