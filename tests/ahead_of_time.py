@@ -147,6 +147,7 @@ def main(name, extremes):
             variants = {"tuned": (shape.dtype, sizes)}
             if case.name == "int4_linear":
                 variants["groups"] = (shape.dtype, sizes | {"group_size": 128})
+                variants["default groups"] = (shape.dtype, sizes | {"group_size": 32})
         for variant, (dtype, sizes) in variants.items():
             record(case.name, variant, functools.partial(trace, case, dtype=dtype, sizes=sizes), warm_ups)
     record("moe_experts", "autocast", trace_experts_under_autocast, (48, 96))

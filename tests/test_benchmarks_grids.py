@@ -139,7 +139,9 @@ def test_the_layers_agree_and_record_their_weights(workload, device):
     (ours, (y,)), (theirs, (exact,)) = (step_of(name, workload, device) for name in ("nnkit", "linear"))
     assert (y - exact).float().norm() < 0.15 * exact.float().norm()
     assert theirs.facts["weight_bytes"] == 64 * 128 * 2
-    assert 0.25 < ours.facts["weight_bytes"] / theirs.facts["weight_bytes"] < 0.3
+    # 4 bits a weight, and 32 a group.
+    bits = 4 + 32 / (workload.sizes["group_size"] or workload.sizes["k"])
+    assert ours.facts["weight_bytes"] / theirs.facts["weight_bytes"] == pytest.approx(bits / 16, rel=0.01)
 
 
 @pytest.mark.gpu

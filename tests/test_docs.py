@@ -14,7 +14,7 @@ import nnkit
 from nnkit.ops._kernel import IMPLEMENTED
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "nnkit/kernels/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "nnkit/kernels/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 BLOCK = re.compile(r"```(.*?)\n(.*?)```", re.DOTALL)
 MANUALS = {

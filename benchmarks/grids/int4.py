@@ -26,7 +26,7 @@ def workloads(tokens: int | None, width: int | None) -> Iterator[Workload]:
         yield _product(tokens or m, sizes(*shape))
     calls = [*itertools.product(LLAMA_70B, (1, 8, 32), [GRAPH]), *itertools.product(LLAMA_70B, [1], [FORWARD])]
     for shape, m, mode in [*calls, (LLAMA_70B[0], 2048, GRAPH)]:
-        for group_size in (None, GROUP_SIZE):
+        for group_size in (32, GROUP_SIZE, None):
             yield _layer(tokens or m, sizes(*shape) | {"group_size": group_size}, mode)
 
 

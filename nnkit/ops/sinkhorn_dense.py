@@ -35,6 +35,22 @@ class RowShard(NamedTuple):
     total: Callable[[Tensor], Tensor]
 
 
+class GradNorms(NamedTuple):
+    """A gradient's row norms, and their sum, which is finite if the gradient is."""
+
+    rows: Tensor
+    total: Tensor
+
+    @classmethod
+    def of(cls, grad: Tensor) -> "GradNorms":
+        norms = eager.row_norms(grad)
+        return cls(norms, norms.sum())
+
+    def surely_live(self, table_rows: int, tau: float) -> Tensor:
+        """A guess at a norm above the mask. The momentum is a mean of gradients, so it is seldom larger than they."""
+        return self.total * (2 * tau / max(table_rows, 1))
+
+
 @kernel("sinkhorn.advance", mutates=("buffer",))
 def _advance(
     grad: Tensor,
@@ -58,11 +74,6 @@ def _first_round(
 
 
 select_update = selector("sinkhorn_update", _advance, step, descend)
-
-
-def surely_live(grad_norm: Tensor, rows: int, tau: float) -> Tensor:
-    """A guess at a norm above the mask. The momentum is a mean of gradients, so it is seldom larger than they are."""
-    return grad_norm.sum() * (2 * tau / max(rows, 1))
 
 
 def balance_rows(
@@ -108,19 +119,19 @@ def dense_update(
     grad: Tensor,
     buffer: Tensor,
     rule: Rule,
-    grad_norm: Tensor,
+    norms: GradNorms,
     finite: Tensor,
     shard: RowShard | None = None,
 ) -> None:
-    """One step in place, unless the bool scalar `finite` is False. `grad_norm` has the gradient's row norms."""
+    """One step in place, unless the bool scalar `finite` is False."""
     backend, (rows, width), eps = select_update(weight, grad, buffer), weight.shape, float(rule.eps)
     table_rows, total = shard or RowShard(max(rows, 1), lambda sums: sums)
-    beta, sure, sure_sums = float(rule.momentum), surely_live(grad_norm, rows, rule.tau), None
+    beta, sure, sure_sums = float(rule.momentum), norms.surely_live(rows, rule.tau), None
     if backend == "eager":
         direction, row_norm = _listed_rows.advance(grad, buffer, finite, beta, rule.nesterov)
     else:
         direction, row_norm, sure_sums = _advance(
-            backend, grad, grad_norm, buffer, finite, sure, beta, rule.nesterov, eps
+            backend, grad, norms.rows, buffer, finite, sure, beta, rule.nesterov, eps
         )
 
     least, col_scale = total(row_norm.sum()) * (rule.tau / table_rows), row_norm.new_ones(width)
@@ -168,7 +179,7 @@ def sinkhorn_update(
     if select_update(weight, grad, momentum_buffer) == "eager":
         settings: dict[str, Any] = dict(zip(Rule._fields, rule, strict=True))
         return eager.sinkhorn_update(weight, grad, momentum_buffer, **settings)
-    grad_norm = eager.row_norms(grad)
-    finite = grad_norm.sum() < math.inf
-    dense_update(weight, grad, momentum_buffer, rule, grad_norm, finite)
+    norms = GradNorms.of(grad)
+    finite = norms.total < math.inf
+    dense_update(weight, grad, momentum_buffer, rule, norms, finite)
     return finite

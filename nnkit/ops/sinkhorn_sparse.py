@@ -14,10 +14,10 @@ from torch import Tensor
 
 from nnkit.functional import _listed_rows as eager
 from nnkit.functional._precision import compute_dtype
-from nnkit.functional.sinkhorn import next_col_scale, rate_on, row_norms
+from nnkit.functional.sinkhorn import next_col_scale, rate_on
 from nnkit.ops._kernel import floats, kernel
 from nnkit.ops.sinkhorn import descend
-from nnkit.ops.sinkhorn_dense import RowShard, Rule, balance_rows, first_round, pass_scratch, select_update, surely_live
+from nnkit.ops.sinkhorn_dense import GradNorms, RowShard, Rule, balance_rows, first_round, pass_scratch, select_update
 from nnkit.ops.sparse_rows import merge_rows
 
 # Whole-table scans go piece by piece, so that their scratch does not grow with the table.
@@ -46,12 +46,12 @@ class TouchedRows(NamedTuple):
 
     ids: Tensor
     values: Tensor
-    norms: Tensor
+    norms: GradNorms
 
     @classmethod
     def of(cls, grad: Tensor, weight: Tensor, state: LazyMomentum) -> "TouchedRows":
         ids, values = merge_rows(select_sparse_update(weight, *state), grad)
-        return cls(ids, values.to(state.row_decay.dtype), row_norms(values))
+        return cls(ids, values.to(state.row_decay.dtype), GradNorms.of(values))
 
 
 @kernel("sinkhorn.advance", mutates=("grad", "buffer"))
@@ -85,10 +85,10 @@ def _rows_above(row_norm: Tensor, least: Tensor) -> Tensor:
     return torch.cat([(row_norm[start : start + _SCAN] > least).nonzero()[:, 0] + start for start in starts])
 
 
-def sparse_scratch(weight: Tensor, touched: TouchedRows, state: LazyMomentum, rule: Rule) -> int:
+def sparse_scratch(weight: Tensor, grad: Tensor, state: LazyMomentum, rule: Rule) -> int:
     """A bound on the bytes that `sparse_update` takes. This waits for the device."""
     # Any row that has momentum may turn out to be coasting.
-    rows = len(weight) if rule.weight_decay else len(touched.ids) + int(torch.linalg.vector_norm(state.row_norm, 0))
+    rows = len(weight) if rule.weight_decay else grad._nnz() + int(torch.linalg.vector_norm(state.row_norm, 0))
     copies = 0 if state.buffer.is_contiguous() else state.buffer.nbytes
     return min(len(weight), _SCAN) + copies + pass_scratch(select_sparse_update(weight, *state), weight, rows, rule)
 
@@ -98,9 +98,9 @@ def sparse_update(weight: Tensor, grad: TouchedRows, state: LazyMomentum, rule: 
     backend, (rows, width), eps = select_sparse_update(weight, *state), weight.shape, float(rule.eps)
     apply = eager.descend if backend == "eager" else functools.partial(descend, backend)
     settle = eager.settle_rows if backend == "eager" else functools.partial(_settle_rows, backend)
-    (buffer, row_decay, row_norm), (touched, direction, grad_norm) = state, grad
+    (buffer, row_decay, row_norm), (touched, direction, norms) = state, grad
     table_rows, total = shard or RowShard(max(rows, 1), lambda sums: sums)
-    beta, sure, sure_sums = float(rule.momentum), surely_live(grad_norm, rows, rule.tau), None
+    beta, sure, sure_sums = float(rule.momentum), norms.surely_live(rows, rule.tau), None
 
     row_decay.mul_(beta)
     row_norm.mul_(beta).index_fill_(0, touched, 0)
@@ -109,7 +109,7 @@ def sparse_update(weight: Tensor, grad: TouchedRows, state: LazyMomentum, rule: 
     else:
         finite = torch.ones_like(sure, dtype=torch.bool)
         direction_norm, momentum_norm, sure_sums = _advance_rows(
-            backend, direction, grad_norm, buffer, finite, sure, beta, rule.nesterov, eps, touched, row_decay
+            backend, direction, norms.rows, buffer, finite, sure, beta, rule.nesterov, eps, touched, row_decay
         )
 
     # Without a gradient, a row's direction is this multiple of its momentum.

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnkit.functional.sinkhorn import DROPPED_BITS, check_update_tensors, row_norms
+from nnkit.functional.sinkhorn import DROPPED_BITS, check_update_tensors
 from nnkit.modules._shards import first_row, is_distributed, local_part, rows_like
-from nnkit.ops.sinkhorn_dense import Rule, dense_scratch, dense_update
+from nnkit.ops.sinkhorn_dense import GradNorms, Rule, dense_scratch, dense_update
 from nnkit.ops.sinkhorn_sparse import LazyMomentum, TouchedRows, sparse_scratch, sparse_update
 from nnkit.ops.sparse_rows import check_sparse_rows, has_sparse_rows
 from nnkit.optim import _sharded as sharded
@@ -17,10 +17,7 @@ _SEED_STRIDE, _PARAMETER_STRIDE, _SHARD_STRIDE = 0x9E3779B97F4A7C15, 0xC2B2AE3D2
 
 
 class TableStep:
-    """`state` is the parameter's once this has been applied, which takes up to `scratch` more bytes.
-
-    `norm_sum` is finite if the gradient is.
-    """
+    """`state` is the parameter's once this has been applied, which takes up to `scratch` more bytes."""
 
     def __init__(self, param: Any, index: int, group: dict[str, Any], state: dict[str, Tensor] | None) -> None:
         self.param, self.weight, is_new = param, local_part(param), not state
@@ -41,18 +38,17 @@ class TableStep:
         self.touched = None
         if has_sparse_rows(grad):
             self.lazy = _lazy_momentum(self.state, param, is_new)
+            self.scratch = sparse_scratch(self.weight, grad, self.lazy, self.rule)
             self.touched = TouchedRows.of(grad, self.weight, self.lazy)
-            self.grad_norm = self.touched.norms
-            self.scratch = sparse_scratch(self.weight, self.touched, self.lazy, self.rule)
+            self.norms = self.touched.norms
         else:
             # Coalescing sums repeated elements in a fixed order.
             self.grad = grad.coalesce().to_dense() if grad.is_sparse else grad
             # torch.distributed.checkpoint makes the state by such a step. Its rows need no table of scratch.
             if is_distributed(param) and is_new and not group["lr"] and not self.grad.any():
                 self.weight, self.grad, self.buffer = self.weight[:0], self.grad[:0], self.buffer[:0]
-            self.grad_norm = row_norms(self.grad)
+            self.norms = GradNorms.of(self.grad)
             self.scratch = dense_scratch(self.weight, self.grad, self.buffer, self.rule)
-        self.norm_sum = self.grad_norm.sum()
 
     def apply(self, finite: Tensor) -> None:
         """With a dense gradient, the device leaves all as it is if `finite` is False. A sparse one must be finite."""
@@ -60,7 +56,7 @@ class TableStep:
         if self.touched is None:
             settle_momentum(self.state)
             shard = sharded.row_shard(self.param)
-            dense_update(self.weight, self.grad, self.buffer, self.rule, self.grad_norm, finite, shard)
+            dense_update(self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard)
         else:
             sparse_update(self.weight, self.touched, self.lazy, self.rule, sharded.row_shard(self.param))
         self.state["step"] += finite

@@ -126,7 +126,9 @@ class SinkhornOptimizer(torch.optim.Optimizer):
                 if param.grad is not None
             ]
             if tables:
-                finite = torch.stack([table.norm_sum.to(tables[0].weight.device) for table in tables]).sum() < math.inf
+                finite = (
+                    torch.stack([table.norms.total.to(tables[0].weight.device) for table in tables]).sum() < math.inf
+                )
             _reserve_scratch(tables)
         except (TypeError, ValueError, torch.OutOfMemoryError) as error:
             sharded.vote(params, finite, error)

@@ -125,7 +125,9 @@ def _first_round(
 
 
 def _tile(width: int) -> Tile:
-    return whole_rows(width, per_thread=16)
+    """Small tiles are fastest in several waves of programs, and large ones in a single wave."""
+    tile = whole_rows(width, per_thread=8)
+    return tile._replace(warps=min(tile.warps, 16), occupancy={4096: 2, 8192: 1}.get(tile.columns, 24))
 
 
 def _launch(grad: Tensor, tensors: tuple[Tensor | None, ...], numbers: tuple[float, bool, float], sums: Tensor) -> None:
