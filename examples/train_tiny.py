@@ -278,6 +278,8 @@ def start(flags: argparse.Namespace, ranks: Ranks, held: contextlib.ExitStack) -
         folder = RunFolder.create(flags.out, held) if ranks.is_first else RunFolder(Path(os.devnull))
         if ranks.is_first:
             folder.save_checkpoint(command_line.record(flags, settings) | {"history": [], "text_digest": corpus.digest})
+    elif ranks.is_first and not trainer.history:
+        folder.begin()
     elif ranks.is_first:
         # A killed run has written rows beyond its checkpoint.
         folder.write_metrics(trainer.history)

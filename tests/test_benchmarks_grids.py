@@ -74,7 +74,7 @@ def test_the_grids_hold_every_shape_with_its_peers_beside_it():
                 ("topk_large_k", 1, ["torch_topk"]),
                 ("topk_odd_length", 1, ["torch_topk"]),
                 ("int4_gemm", 32, ["int_mm", "linear"]),
-                ("int4_linear", 34, ["linear"]),
+                ("int4_linear", 51, ["linear"]),
             ]
             for contender in ("nnkit", *peers)
         },

@@ -79,7 +79,7 @@ def test_a_folder_is_locked_until_its_run_dies_and_then_resumes_without_a_checkp
     before = losses("run")
     train("--out run --resume --steps 2")
     assert losses("run") == pytest.approx(before[:2]) and checkpoint("run")["settings"]["seed"] == 3
-    assert not Path("run/.start.pt").exists()
+    assert not Path("run/.start.pt").exists() and Path("run/.metrics.1.jsonl").read_text().count("\n") == len(before)
 
 
 def test_a_run_that_died_before_its_first_checkpoint_can_start_afresh(train):

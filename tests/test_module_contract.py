@@ -145,3 +145,30 @@ def test_weight_averaging_copies_the_constants(mean, device):
     assert 0 < found.pop("3.e_score_correction_bias")[0] < last.pop("3.e_score_correction_bias")[0]
     assert found.keys() == last.keys() and len(found) == 11
     assert_same_bits(found, last)
+
+
+def test_a_subclass_of_the_average_can_run_the_model_as_it_updates():
+    class Checked(swa_utils.AveragedModel):
+        def update_parameters(self, model, ids):
+            super().update_parameters(model)
+            return self(ids)
+
+    hasher, ids = nnkit.NgramHash(16, 31), torch.randint(16, (9,))
+    averaged = Checked(hasher, avg_fn=swa_utils.get_ema_avg_fn(), use_buffers=True)
+    assert all(torch.equal(averaged.update_parameters(hasher, ids=ids), hasher(ids)) for _ in range(3))
+    assert len(list(hasher.buffers())) == 3
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_integers_that_were_exported_as_floats_load_only_if_they_are_exact(assign):
+    def export(module):
+        return {key: tensor.bfloat16() for key, tensor in module.state_dict().items()}
+
+    saved, loaded = (nnkit.Router(8, 256, 2, hash_vocab_size=512) for _ in range(2))
+    loaded.load_state_dict(export(saved), assign=assign)
+    assert_same_bits(loaded.tid2eid, saved.tid2eid)
+    for module in (nnkit.Router(8, 257, 2, hash_vocab_size=512), nnkit.NgramHash(16, 31)):
+        before = copy.deepcopy(module.state_dict())
+        with pytest.raises(RuntimeError, match=r"got integers that torch\.bfloat16 has rounded"):
+            module.load_state_dict(export(module), assign=assign)
+        assert_same_bits(module.state_dict(), before)

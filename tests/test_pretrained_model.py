@@ -1,5 +1,7 @@
 """nnkit's layers inside a transformers model, which initialises and loads its modules in its own way."""
 
+import copy
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -103,3 +105,28 @@ def test_a_whole_checkpoint_loads_untouched_and_keeps_what_must_be_exact(tmp_pat
     model.save_pretrained(tmp_path)
     assert_same_bits(Model.from_pretrained(tmp_path).state_dict(), model.state_dict())
     assert_same_bits(Model.from_pretrained(tmp_path, dtype=torch.bfloat16).state_dict(), model.bfloat16().state_dict())
+
+
+@pytest.mark.parametrize("route", ["from_pretrained", "in place", "assigned"])
+@pytest.mark.parametrize(
+    "then", [lambda added: added, copy.deepcopy, nn.Module.double], ids=["as is", "copied", "cast"]
+)
+def test_loaded_layers_stay_untouched_as_part_of_another_model(route, then, tmp_path):
+    source = Model(Config())
+    for param in source.parameters():
+        nn.init.normal_(param)
+    source.added["block"].sublayer.gate.e_score_correction_bias.normal_()
+    if route == "from_pretrained":
+        source.save_pretrained(tmp_path)
+        added = Model.from_pretrained(tmp_path).added
+    else:
+        with torch.device("meta"):
+            added = layers()
+        targets = added.to_empty(device="cpu").state_dict() if route == "in place" else {}
+        for key, value in source.added.state_dict(keep_vars=True).items():
+            path, _, name = key.rpartition(".")
+            targets[key].copy_(value.detach()) if targets else setattr(
+                added.get_submodule(path), name, copy.deepcopy(value)
+            )
+    outer = Model(Config(), then(added))
+    assert_same_bits(outer.added.state_dict(), then(source.added).state_dict())

@@ -113,6 +113,17 @@ def test_stochastic_rounding_is_unbiased_and_the_same_on_every_backend(dtype, st
     assert both_down.float().mean().item() == pytest.approx(0.25**2, abs=0.01)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_16_bit_weight_learns_without_a_seed(dtype, backend, device):
+    weight, grad, buffer = (torch.ones(16, 64, device=device, dtype=each) for each in (dtype, dtype, torch.float32))
+    step = torch.finfo(dtype).eps / 16
+    for _ in range(32):
+        ops.sinkhorn_update(weight, grad, buffer, step, gamma=1.0, steps=1)
+    moved = (1 - weight.float()) / (32 * step)
+    # With the same noise in every step, most values would never move.
+    assert moved.mean().item() == pytest.approx(1, abs=0.06) and (moved > 0).float().mean() > 0.95
+
+
 def worst_dissimilarity(name, rows, dtype, device, **sizes):
     case = CASES[name]
     arguments = case.inputs(Maker((rows,), dtype, device), **sizes)

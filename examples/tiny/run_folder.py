@@ -51,11 +51,7 @@ class RunFolder:
         if run.checkpoint.exists() or (run.plot.exists() and not run.start.exists()):
             advice = "add --resume to continue it, or choose" if run.checkpoint.exists() else "choose"
             raise UserError(f"--out: {path} already holds a run; {advice} another folder")
-        if run.metrics.exists() and run.metrics.stat().st_size:
-            unused = (path / f".metrics.{number}.jsonl" for number in itertools.count(1))
-            run.metrics.rename(next(name for name in unused if not name.exists()))
-        run.plot.unlink(missing_ok=True)
-        run.metrics.touch()
+        run.begin()
         return run
 
     @classmethod
@@ -69,6 +65,14 @@ class RunFolder:
         if not (run.checkpoint.is_file() or run.start.is_file()):
             raise UserError(f"--resume: there is no checkpoint at {run.checkpoint}")
         return run
+
+    def begin(self) -> None:
+        """Make room for step 1. An earlier attempt's metrics are kept under a hidden name."""
+        if self.metrics.exists() and self.metrics.stat().st_size:
+            names = (self.path / f".metrics.{number}.jsonl" for number in itertools.count(1))
+            self.metrics.rename(next(name for name in names if not name.exists()))
+        self.plot.unlink(missing_ok=True)
+        self.metrics.touch()
 
     def lock(self, held: contextlib.ExitStack) -> None:
         """Keep other runs out until `held` closes. The system lets go for a process that dies."""

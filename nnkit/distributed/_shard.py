@@ -16,7 +16,7 @@ from nnkit.distributed._table import ShardedTable
 from nnkit.distributed._units import is_callable, plan_units
 from nnkit.functional import _checks as check
 from nnkit.modules._engram_table import EngramTable
-from nnkit.modules._shards import from_local, is_distributed, share_first
+from nnkit.modules._shards import from_local, is_distributed
 from nnkit.modules.engram import Engram
 from nnkit.modules.moe import Experts
 from nnkit.modules.router import Router
@@ -81,10 +81,7 @@ def shard(
                 module.register_forward_pre_hook(functools.partial(_cast_first, param_dtype), with_kwargs=True)
     for module in model.modules():
         if isinstance(module, Router):
-            module._mesh = mesh
             module._move_counts()
-            if module.tid2eid is not None and not module.tid2eid.is_meta:
-                share_first(module.tid2eid, mesh)
     return model
 
 

@@ -185,6 +185,15 @@ def _round_stochastically(table: Tensor, rows: Tensor, seed: Tensor, dtype: torc
     return (rounded(table + lift) - lift).to(dtype)
 
 
+def seed_or_checksum(rounding_seed: Tensor | None, weight: Tensor, grad: Tensor) -> Tensor | None:
+    """A seed for a 16-bit weight that comes without one. It changes from step to step, as the inputs do."""
+    if rounding_seed is not None or weight.dtype not in DROPPED_BITS:
+        return rounding_seed
+    # Sums of integers wrap alike in any order.
+    weights, grads = weight.view(torch.int16).sum(dtype=torch.int16), grad[:, 0].float().view(torch.int32).sum()
+    return weights + (grads << 16)
+
+
 def descended(
     weight: Tensor, ids: Tensor, balanced: Tensor, rate: Tensor, weight_decay: float, rounding_seed: Tensor | None
 ) -> Tensor:
@@ -218,13 +227,13 @@ def sinkhorn_update(
 
         weight = (1 − lr·weight_decay)·weight − gamma·lr·√width·U
 
-    With `rounding_seed`, an int64 scalar tensor, a 16-bit weight is rounded stochastically.
+    A 16-bit weight is rounded stochastically, by the int64 scalar tensor `rounding_seed` or else a checksum.
 
     Returns a bool scalar: whether the gradient's rows have finite norms. If not, nothing has changed.
     """
     check_update_settings(lr, momentum, nesterov, steps, tau, gamma, eps, weight_decay)
     check_update_tensors(weight, grad, momentum_buffer, rounding_seed)
-    finite = row_norms(grad).sum() < math.inf
+    finite, rounding_seed = row_norms(grad).sum() < math.inf, seed_or_checksum(rounding_seed, weight, grad)
     direction = advance(grad, momentum_buffer, momentum, nesterov, finite)
     row_norm = row_norms(direction)
     row_scale = (row_norm > tau * row_norm.mean()).to(row_norm.dtype)

@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from nnkit.ops._callers import is_called_from
+
 
 def at_least_float32(dtype: torch.dtype | None) -> torch.dtype:
     """The dtype for a tensor that must not drop below float32, in a module built with `dtype`."""
@@ -19,8 +21,8 @@ class Layer(nn.Module):
     _float32_names: tuple[str, ...] = ()
     # Buffers that training never changes, and of which a mean is meaningless. See _wrappers.py.
     _constant_names: tuple[str, ...] = ()
-    # Tensors that began on the meta device, and have been neither reset nor loaded since.
-    _unfilled: tuple[str, ...] = ()
+    # The tensors that `to_empty` made, by name and version. One that has been written since has another version.
+    _emptied: tuple[tuple[str, int], ...] = ()
 
     def _initialise(self) -> None:
         raise NotImplementedError
@@ -29,7 +31,7 @@ class Layer(nn.Module):
     def reset_parameters(self) -> None:
         """Give the module's own tensors their first values."""
         self._initialise()
-        self._unfilled = tuple(name for name, tensor in self._own_tensors().items() if tensor.is_meta)
+        self._emptied = ()
 
     def _own_tensors(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in (self._parameters | self._buffers).items() if tensor is not None}
@@ -49,18 +51,39 @@ class Layer(nn.Module):
                 return tensor.to(converted.device, torch.float32)
             return converted
 
-        return super()._apply(convert, recurse)
+        empty = self._still_empty() + [name for name, tensor in self._own_tensors().items() if tensor.is_meta]
+        super()._apply(convert, recurse)
+        self._emptied = tuple(entry for entry in self._versions() if entry[0] in empty)
+        return self
+
+    def _versions(self) -> list[tuple[str, int]]:
+        tensors = self._own_tensors().items()
+        return [(name, tensor._version) for name, tensor in tensors if not (tensor.is_meta or tensor.is_inference())]
+
+    def _still_empty(self) -> list[str]:
+        return [name for name, version in self._versions() if (name, version) in self._emptied]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy's tensors count their versions afresh.
+        return super().__getstate__() | {"_emptied": ()}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        # With assign=True, torch would take the saved dtype.
-        for key in (prefix + name for name in self._float32_names):
-            if isinstance(saved := state_dict.get(key), Tensor) and saved.is_floating_point():
+        # With assign=True torch would take the saved dtype, and without it would cast rounded integers back.
+        for name, own in self._own_tensors().items():
+            if not isinstance(saved := state_dict.get(key := prefix + name), Tensor) or not saved.is_floating_point():
+                continue
+            if name in self._float32_names:
                 state_dict[key] = saved.to(at_least_float32(saved.dtype))
+            elif not own.is_floating_point():
+                if not saved.is_meta and not (saved.abs() < 2 / torch.finfo(saved.dtype).eps).all():
+                    arguments[-1].append(f"{key}: expected {own.dtype}, got integers that {saved.dtype} has rounded")
+                    return
+                state_dict[key] = saved.to(own.dtype)
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-        self._unfilled = tuple(name for name in self._unfilled if prefix + name not in state_dict)
+        self._emptied = tuple(entry for entry in self._emptied if prefix + entry[0] not in state_dict)
 
     # transformers passes a module to a model's `_init_weights` unless this is True, and then sets it. That function
-    # knows none of our layers, and takes a Projection for any linear layer. It marks the tensors that it has loaded.
+    # knows none of our layers, and takes a Projection for any linear layer.
     @property
     def _is_hf_initialized(self) -> bool:
         return not self._left_empty()
@@ -75,20 +98,15 @@ class Layer(nn.Module):
             self.reset_parameters()
         finally:
             self._swap_in(others)
-        self._unfilled = tuple(name for name, tensor in others.items() if tensor.is_meta)
 
     def _left_empty(self) -> list[str]:
         """The tensors that have memory, but no values yet."""
-        tensors = {name: tensor for name, tensor in self._own_tensors().items() if name in self._unfilled}
-        return [name for name, each in tensors.items() if not (each.is_meta or hasattr(each, "_is_hf_initialized"))]
+        if not is_called_from("_initialize_missing_keys"):
+            return self._still_empty()
+        # This is the end of `from_pretrained`, which has marked the tensors that it loaded.
+        tensors = self._own_tensors().items()
+        return [name for name, tensor in tensors if not (tensor.is_meta or hasattr(tensor, "_is_hf_initialized"))]
 
     def _swap_in(self, tensors: dict[str, Any]) -> None:
         for name, tensor in tensors.items():
             (self._parameters if name in self._parameters else self._buffers)[name] = tensor
-
-
-def mark_filled(model: nn.Module) -> None:
-    """Say that a module which began on the meta device has had all its tensors written."""
-    for module in model.modules():
-        if isinstance(module, Layer):
-            module._unfilled = ()

@@ -1,11 +1,10 @@
-"""Notices when torch wraps a model, and keeps its layers right inside DistributedDataParallel and AveragedModel.
+"""Notices when torch wraps a model, and keeps its layers right across ranks and inside AveragedModel.
 
-Neither wrapper asks the modules inside it anything, but each begins by adding the model as its child `module`.
+No wrapper asks the modules inside it anything, but each begins by adding the model as its child.
 """
 
 import functools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,30 +19,34 @@ from nnkit.modules._shards import is_distributed
 # A host table crosses to the other ranks by way of the device, this many bytes at a time.
 _PIECE = 2**26
 
-_wrapper_of: weakref.WeakKeyDictionary[Layer, weakref.ref[DistributedDataParallel]] = weakref.WeakKeyDictionary()
+_wrapper_of: weakref.WeakKeyDictionary[Layer, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 
 
-def data_parallel_group(layer: Layer) -> Any:
-    """The process group of the DistributedDataParallel around a layer, or None."""
+def data_parallel_groups(layer: Layer) -> tuple[Any, ...]:
+    """The process groups of the DistributedDataParallel or FullyShardedDataParallel around a layer, if there is one."""
     wrapper = _wrapper_of[layer]() if layer in _wrapper_of and torch.distributed.is_initialized() else None
-    return getattr(wrapper, "process_group", None)
+    # The second has both when it is hybrid.
+    groups = (getattr(wrapper, name, None) for name in ("process_group", "_inter_node_pg"))
+    return tuple(group for group in groups if group is not None)
 
 
-def note_wrapper(wrapper: DistributedDataParallel, model: nn.Module) -> None:
+def note_wrapper(wrapper: nn.Module, model: nn.Module) -> None:
     _wrapper_of.update((layer, weakref.ref(wrapper)) for layer in model.modules() if isinstance(layer, Layer))
 
 
-def _constants(model: nn.Module) -> Iterator[tuple[str, Layer, str, Tensor]]:
-    """Each constant buffer's path, layer, name and value."""
-    for path, layer in model.named_modules():
-        for name in layer._constant_names if isinstance(layer, Layer) else ():
-            if (buffer := layer._buffers.get(name)) is not None:
-                yield f"{path}.{name}".removeprefix("."), layer, name, buffer
+def _constants(model: nn.Module) -> dict[str, Tensor]:
+    """The constant buffers, by their names in `model.named_buffers()`."""
+    return {
+        f"{path}.{name}".removeprefix("."): buffer
+        for path, layer in model.named_modules()
+        for name, buffer in layer.named_buffers(recurse=False)
+        if isinstance(layer, Layer) and name in layer._constant_names
+    }
 
 
 def _share_constants(wrapper: DistributedDataParallel, model: nn.Module) -> None:
     """Send rank 0's once, as bytes. The wrapper would send them before every pass or never, and gloo takes no FP8."""
-    for path, _, _, buffer in _constants(model):
+    for path, buffer in _constants(model).items():
         if path not in wrapper.parameters_to_ignore and not is_distributed(buffer) and not buffer.is_meta:
             whole = buffer.contiguous()
             for piece in whole.view(-1).view(torch.uint8).split(_PIECE):
@@ -54,27 +57,30 @@ def _share_constants(wrapper: DistributedDataParallel, model: nn.Module) -> None
         wrapper.parameters_to_ignore.add(path)
 
 
-def _update_average(averaged: AveragedModel, model: nn.Module) -> None:
+def _update_average(averaged: AveragedModel, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """`update_parameters`, which copies the constants. It would round them through float32."""
-    ours, theirs = list(_constants(averaged.module)), list(_constants(model))
-    try:
-        for _, layer, name, _ in ours + theirs:
-            layer._buffers[name] = None
-        type(averaged).update_parameters(averaged, model)
-    finally:
-        for _, layer, name, buffer in ours + theirs:
-            layer._buffers[name] = buffer
-    for (*_, target), (*_, source) in zip(ours, theirs, strict=True):
+    for target, source in zip(_constants(averaged.module).values(), _constants(model).values(), strict=True):
         target.copy_(source)
+    # It averages what `buffers()` lists.
+    for each in (averaged.module, model):
+        constants = set(_constants(each).values())
+        vars(each)["buffers"] = [buffer for buffer in each.buffers() if buffer not in constants].copy
+    try:
+        return type(averaged).update_parameters(averaged, model, *args, **kwargs)
+    finally:
+        for each in (averaged.module, model):
+            vars(each).pop("buffers", None)
 
 
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if name != "module" or child is None:
+    if child is None or name not in ("module", "_fsdp_wrapped_module"):
         return
-    if isinstance(parent, DistributedDataParallel):
+    if name == "_fsdp_wrapped_module":
+        note_wrapper(parent, child)
+    elif isinstance(parent, DistributedDataParallel):
         note_wrapper(parent, child)
         _share_constants(parent, child)
-    elif isinstance(parent, AveragedModel) and any(_constants(child)):
+    elif isinstance(parent, AveragedModel) and _constants(child):
         vars(parent)["update_parameters"] = functools.partial(_update_average, parent)
 
 

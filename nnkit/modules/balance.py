@@ -1,6 +1,7 @@
 """Balancing a model's experts without a loss, and measuring their load."""
 
 import math
+import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from nnkit.functional import _checks as check
 from nnkit.functional.balance import bias_direction
 from nnkit.modules._shards import sum_over
-from nnkit.modules._wrappers import data_parallel_group, note_wrapper
+from nnkit.modules._wrappers import data_parallel_groups, note_wrapper
 from nnkit.modules.router import Router
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def balance_experts(
     loads since the last call, by their names in `model.named_modules()`. A `rate` of 0 only measures.
 
     The loads are first summed over `group`, whose ranks must all make this call. By default these are the ranks
-    that train a router together, under DistributedDataParallel, `fully_shard` or `nnkit.distributed.shard`.
+    that train a router together, under DistributedDataParallel, FSDP or `nnkit.distributed.shard`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
@@ -97,23 +98,27 @@ def balance_experts(
 
 
 def _by_ranks(routers: list[Router], group: Any) -> dict[Any, list[Router]]:
-    """The routers whose loads are summed over each process group or mesh."""
+    """The routers whose loads are summed over each tuple of process groups or meshes."""
     if group is not None:
         if not isinstance(group, (torch.distributed.ProcessGroup, torch.distributed.DeviceMesh)):
             raise TypeError(f"group: expected a ProcessGroup, a DeviceMesh or None, got {type(group).__name__}")
-        return {group: routers}
+        return {(group,): routers}
     found: dict[Any, list[Router]] = {}
     for router in routers:
-        if (ranks := router._sharded_over()) is not None or (ranks := data_parallel_group(router)) is not None:
-            found.setdefault(ranks, []).append(router)
+        found.setdefault(data_parallel_groups(router) if router._mesh is None else (router._mesh,), []).append(router)
+    dist = torch.distributed
+    if found.pop((), None) and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        message = "balance_experts counts this rank's tokens alone, as it knows no wrapper around a router: pass group="
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
     return found
 
 
 def _sum_counts(routers: list[Router], ranks: Any) -> None:
     pending = [router.expert_counts.data for router in routers]
     total = torch.cat([counts.to(pending[0].device) for counts in pending])
-    if isinstance(ranks, torch.distributed.ProcessGroup):
-        torch.distributed.all_reduce(total, group=ranks)
-    else:
-        total = sum_over(total, ranks)
+    for each in ranks:
+        if isinstance(each, torch.distributed.ProcessGroup):
+            torch.distributed.all_reduce(total, group=each)
+        else:
+            total = sum_over(total, each)
     torch._foreach_copy_(pending, total.split([len(counts) for counts in pending]))

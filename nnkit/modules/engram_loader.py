@@ -7,7 +7,6 @@ from torch import Tensor
 
 from nnkit.functional import _checks as check
 from nnkit.functional.lookup import SCALE_GROUP, dequantize
-from nnkit.modules._layer import mark_filled
 from nnkit.modules.engram import Engram
 
 # Dequantising goes piece by piece, so that its float32 scratch is not table-sized.
@@ -76,7 +75,6 @@ def load_engram(
     )
     engram.gate.weight_hidden.copy_(query)
     engram.gate.weight_embed.copy_(key)
-    mark_filled(engram)
     return engram
 
 

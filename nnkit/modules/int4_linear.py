@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from nnkit.functional import _checks as check
 from nnkit.functional.int4 import GROUP_SIZE, MAX_LINEAR_WIDTH, check_int4_settings, pack_int4
-from nnkit.modules._layer import Layer, at_least_float32, mark_filled
+from nnkit.modules._layer import Layer, at_least_float32
 from nnkit.ops._callers import is_called_from
 from nnkit.ops.int4 import int4_linear
 
@@ -94,7 +94,6 @@ class Int4Linear(Layer):
             padded = nn.functional.pad(_finite("linear.weight", weight[rows]), (0, -width % (group_size or width)))
             codes, scales = _round_groups(padded.unflatten(1, (len(layer.scales), -1)).to(layer.scales.dtype))
             layer.packed_weight[rows], layer.scales[:, rows] = _pack(codes.flatten(1)[:, :width]), scales.T
-        mark_filled(layer)
         return layer
 
     def forward(self, x: Tensor) -> Tensor:

@@ -121,7 +121,7 @@ class NgramHash(Layer):
             super()._load_from_state_dict(state_dict, prefix, metadata, *arguments)
             if sizes is not None and offsets is not None and len(errors) == faults:
                 # A user may have laid out columns of their own.
-                self.num_rows = tuple((sizes.flatten(1).long() + offsets).amax(1).tolist())
+                self.num_rows = tuple((sizes.flatten(1).long() + offsets.long()).amax(1).tolist())
 
     def _is_of_another_table_size(self, sizes: list[int]) -> bool:
         own = self._primes.flatten().tolist()

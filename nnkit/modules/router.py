@@ -15,7 +15,7 @@ from nnkit.functional.balance import sequence_balance_loss
 from nnkit.functional.routing import check_routing_settings
 from nnkit.modules._layer import Layer, at_least_float32
 from nnkit.modules._projection import INIT_STD
-from nnkit.modules._shards import normal_, share_first
+from nnkit.modules._shards import is_distributed, normal_, share_first
 from nnkit.ops.expert_counts import count_once, key_for
 from nnkit.ops.router_logits import router_logits
 
@@ -43,7 +43,7 @@ class Router(Layer):
     _constant_names = ("tid2eid",)
     e_score_correction_bias: Tensor | None
     tid2eid: Tensor | None
-    # Set by `nnkit.distributed.shard`.
+    # The ranks that the weight is sharded over.
     _mesh: Any = None
 
     def __init__(
@@ -92,13 +92,19 @@ class Router(Layer):
             self.e_score_correction_bias.zero_()
         if self.tid2eid is not None and not self.tid2eid.is_meta:
             self.tid2eid.copy_(_deal_experts(len(self.tid2eid), self.top_k, self.num_experts))
-            # Ranks that fill shards are often seeded apart.
-            if (mesh := self._sharded_over()) is not None:
-                share_first(self.tid2eid, mesh)
+            self._share_table()
 
-    def _sharded_over(self) -> Any:
-        """The mesh of the ranks that train this router together, or None."""
-        return getattr(self.weight, "device_mesh", None) if self._mesh is None else self._mesh
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # This is how `fully_shard` puts its shard in place. Later, the weight may be the gathered one.
+        if name == "weight" and self._mesh is None and is_distributed(value):
+            self._mesh = value.device_mesh
+            self._share_table()
+
+    def _share_table(self) -> None:
+        """Ranks that fill shards are often seeded apart."""
+        if self._mesh is not None and self.tid2eid is not None and not self.tid2eid.is_meta:
+            share_first(self.tid2eid, self._mesh)
 
     def forward(
         self, x: Tensor, *, input_ids: Tensor | None = None, mask: Tensor | None = None, indices: Tensor | None = None

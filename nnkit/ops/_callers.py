@@ -1,4 +1,4 @@
-"""For the two cases in which torch and transformers give no sign of what they are doing, but for who calls."""
+"""For the few cases in which torch and transformers give no sign of what they are doing, but for who calls."""
 
 import sys
 import traceback

@@ -27,8 +27,8 @@ def _sum_into_rows(values: Tensor, rows: Tensor, num_rows: int) -> Tensor:
 
 
 @kernel("engram.sum_rows")
-def sum_by_slot(values: Tensor, slots: Tensor, count: int) -> Tensor:
-    """Each of the `count` slots must get a value."""
+def sum_by_slot(values: Tensor, slots: Tensor, order: Tensor, count: int) -> Tensor:
+    """Value `order[i]` goes to `slots[i]`, which ascend. Each of the `count` slots must get one."""
     return floats(values, count, values.shape[1])
 
 

@@ -179,7 +179,7 @@ def sinkhorn_update(
     if select_update(weight, grad, momentum_buffer) == "eager":
         settings: dict[str, Any] = dict(zip(Rule._fields, rule, strict=True))
         return eager.sinkhorn_update(weight, grad, momentum_buffer, **settings)
-    norms = GradNorms.of(grad)
+    norms, rule = GradNorms.of(grad), rule._replace(rounding_seed=eager.seed_or_checksum(rounding_seed, weight, grad))
     finite = norms.total < math.inf
     dense_update(weight, grad, momentum_buffer, rule, norms, finite)
     return finite

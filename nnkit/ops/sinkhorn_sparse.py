@@ -93,24 +93,30 @@ def sparse_scratch(weight: Tensor, grad: Tensor, state: LazyMomentum, rule: Rule
     return min(len(weight), _SCAN) + copies + pass_scratch(select_sparse_update(weight, *state), weight, rows, rule)
 
 
-def sparse_update(weight: Tensor, grad: TouchedRows, state: LazyMomentum, rule: Rule, shard: RowShard | None) -> None:
-    """One step in place, for a finite gradient, whose values it overwrites. This waits for the device."""
+def sparse_update(
+    weight: Tensor, grad: TouchedRows, state: LazyMomentum, rule: Rule, finite: Tensor, shard: RowShard | None
+) -> None:
+    """One step in place, unless the bool scalar `finite` is False. It overwrites `grad`, and waits for the device."""
     backend, (rows, width), eps = select_sparse_update(weight, *state), weight.shape, float(rule.eps)
+    if backend == "eager" and not finite:
+        return
     apply = eager.descend if backend == "eager" else functools.partial(descend, backend)
     settle = eager.settle_rows if backend == "eager" else functools.partial(_settle_rows, backend)
     (buffer, row_decay, row_norm), (touched, direction, norms) = state, grad
     table_rows, total = shard or RowShard(max(rows, 1), lambda sums: sums)
     beta, sure, sure_sums = float(rule.momentum), norms.surely_live(rows, rule.tau), None
 
-    row_decay.mul_(beta)
-    row_norm.mul_(beta).index_fill_(0, touched, 0)
+    # The kernels go ahead without the host's knowing `finite`, up to where it must wait anyway.
+    decay = beta if backend == "eager" else torch.where(finite, beta, 1.0).float()
+    row_decay.mul_(decay)
     if backend == "eager":
         direction_norm, momentum_norm = eager.advance_rows(direction, touched, buffer, row_decay, beta, rule.nesterov)
     else:
-        finite = torch.ones_like(sure, dtype=torch.bool)
         direction_norm, momentum_norm, sure_sums = _advance_rows(
             backend, direction, norms.rows, buffer, finite, sure, beta, rule.nesterov, eps, touched, row_decay
         )
+    touched_norm = row_norm.mul_(decay)[touched]
+    row_norm.index_fill_(0, touched, 0)
 
     # Without a gradient, a row's direction is this multiple of its momentum.
     ahead = beta if rule.nesterov else 1.0
@@ -119,6 +125,9 @@ def sparse_update(weight: Tensor, grad: TouchedRows, state: LazyMomentum, rule: 
     # The dense step loses a row once its squares underflow, whatever tau is.
     limits = torch.finfo(row_norm.dtype)
     coasting = _rows_above(row_norm, (least / ahead).clamp(min=math.sqrt(limits.tiny) * math.sqrt(limits.eps)))
+    if not finite:
+        row_norm.index_copy_(0, touched, touched_norm)
+        return
     coasting_scale = row_decay[coasting].mul_(ahead)
     row_decay.index_fill_(0, touched, 1)
     row_norm.index_copy_(0, touched, momentum_norm)

@@ -26,7 +26,10 @@ def merge_rows(backend: str, grad: Tensor) -> tuple[Tensor, Tensor]:
     ids, values = grad._indices()[0], grad._values()
     if grad.is_coalesced():
         return ids, values.to(compute_dtype(values), memory_format=torch.contiguous_format, copy=True)
-    ids, slots = ids.unique(return_inverse=True)
     if backend == "eager":
+        ids, slots = ids.unique(return_inverse=True)
         return ids, eager.sum_by_slot(values, slots, len(ids))
-    return ids, sum_by_slot(backend, values, slots, len(ids))
+    ids, order = (ids.int() if len(grad) <= MAX_ROWS else ids).sort(stable=True)
+    ids, slots = ids.unique_consecutive(return_inverse=True)
+    sums = sum_by_slot(backend, values, slots, order, len(ids))
+    return ids.long(), sums

@@ -51,14 +51,13 @@ class TableStep:
             self.scratch = dense_scratch(self.weight, self.grad, self.buffer, self.rule)
 
     def apply(self, finite: Tensor) -> None:
-        """With a dense gradient, the device leaves all as it is if `finite` is False. A sparse one must be finite."""
-        finite = finite.to(self.weight.device)
+        """All stays as it is if the bool scalar `finite` is False."""
+        finite, shard = finite.to(self.weight.device), sharded.row_shard(self.param)
         if self.touched is None:
             settle_momentum(self.state)
-            shard = sharded.row_shard(self.param)
             dense_update(self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard)
         else:
-            sparse_update(self.weight, self.touched, self.lazy, self.rule, sharded.row_shard(self.param))
+            sparse_update(self.weight, self.touched, self.lazy, self.rule, finite, shard)
         self.state["step"] += finite
 
 

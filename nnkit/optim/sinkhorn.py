@@ -105,12 +105,12 @@ class SinkhornOptimizer(torch.optim.Optimizer):
             tables, finite = self._prepare()
             if not tables:
                 return loss
-            # Where the host waits anyway, it skips the step itself.
-            waits = any(table.weight.is_cpu or table.touched for table in tables)
+            # Only with a table on the CPU does the host know. Otherwise the device skips the step.
+            if not any(table.weight.is_cpu for table in tables) or finite:
+                for table in tables:
+                    table.apply(finite)
+                    self.state[table.param] = table.state
             self._skips.record(finite)
-            for table in () if waits and not finite else tables:
-                table.apply(finite)
-                self.state[table.param] = table.state
         return loss
 
     def _prepare(self) -> tuple[list[TableStep], Tensor]:

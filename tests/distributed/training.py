@@ -1,13 +1,14 @@
 """Ranks together train as one process does."""
 
 import copy
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import nnkit
 from tests.distributed.common import (
@@ -112,7 +113,7 @@ def scenario_ddp_sends_an_fp8_table_and_a_hash_table_once(folder, case):
     assert layer.wkv.weight.grad.any() and not seen
 
 
-@cases("shard", "shard_from_meta", "fully_shard_from_meta")
+@cases("shard", "shard_from_meta", "fully_shard", "fully_shard_from_meta")
 def scenario_ranks_that_are_seeded_apart_get_the_same_hash_table(folder, case):
     torch.manual_seed(dist.get_rank())
     router = nnkit.Router(8, 9, 2, hash_vocab_size=20, device="meta" if "meta" in case else "cpu")
@@ -124,13 +125,15 @@ def scenario_ranks_that_are_seeded_apart_get_the_same_hash_table(folder, case):
     assert_same_on_all_ranks(router.tid2eid)
 
 
-@cases("gathered", "group", "mesh", "by_hand", "ddp", "inside_ddp", "copied_ddp", "fully_shard")
+@cases("gathered", "group", "mesh", "by_hand", "ddp", "inside_ddp", "copied_ddp", "fully_shard", "fsdp1")
 def scenario_loads_are_summed_once(folder, case):
     model, x = nn.Sequential(nnkit.MoE(8, 8, 3, 1), nnkit.MoE(8, 8, 5, 2)), torch.randn(9, 8)
     reference = copy.deepcopy(model)
     reference(x.repeat(2, 1)).sum().backward()
     expected = [load.counts for load in nnkit.balance_experts(reference).values()]
     outer = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False) if "ddp" in case else model
+    if case == "fsdp1":
+        outer = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
     if case == "copied_ddp":
         outer = copy.deepcopy(outer)
         model = outer.module
@@ -138,15 +141,16 @@ def scenario_loads_are_summed_once(folder, case):
         (nnkit.distributed.shard if case == "gathered" else fully_shard)(model, mesh=mesh())
     for step in range(2):
         outer(own_share(x, step)).sum().backward()
-    if case == "gathered":
+    if case in ("gathered", "fully_shard"):
         with torch.no_grad():
             model(x)
     for layer in model if "by_hand" in case else ():
         dist.all_reduce(layer.gate.expert_counts)
-    with collectives() as seen:
+    with collectives() as seen, warnings.catch_warnings(record=True, action="always") as caught:
         loads = nnkit.balance_experts(
             model if case == "inside_ddp" else outer, group={"group": dist.group.WORLD, "mesh": mesh()}.get(case)
         )
+    assert [each.filename for each in caught if "alone" in str(each.message)] == [__file__] * (case == "by_hand")
     assert seen == ([] if "by_hand" in case else [("allreduce_", 8 * (3 + 5))])
     assert_close([load.counts for load in loads.values()], expected)
     assert_close(list(model.buffers()), list(reference.buffers()))

@@ -89,11 +89,9 @@ def _tile(width: int) -> Tile:
     return Tile(16, min(max(power_of_two(width), 32), 256), 1)
 
 
-def sum_by_slot(values: Tensor, slots: Tensor, count: int, out: Tensor) -> None:
-    """Writes only the rows of `out` that have a value."""
+def sum_by_slot(values: Tensor, rows: Tensor, order: Tensor, count: int, out: Tensor) -> None:
+    """Value `order[i]` goes to `rows[i]`, which ascend. Writes only the rows of `out` that have a value."""
     (entries, width), tile = values.shape, _tile(values.shape[1])
-    # There are at most 2³¹ rows, and int32 sorts in half the passes.
-    rows, order = slots.int().sort(stable=True)
     grid = (cdiv(entries, tile.rows), cdiv(width, tile.columns))
     carries = values.new_empty(grid[0], width, dtype=torch.float32)
     _carry[grid](values, rows, order, carries, entries, width, **tile.options())
@@ -101,4 +99,6 @@ def sum_by_slot(values: Tensor, slots: Tensor, count: int, out: Tensor) -> None:
 
 
 def sum_into_rows(values: Tensor, rows: Tensor, num_rows: int, out: Tensor) -> None:
-    sum_by_slot(values, rows, num_rows, out.zero_())
+    # There are at most 2³¹ rows, and int32 sorts in half the passes.
+    ascending, order = rows.int().sort(stable=True)
+    sum_by_slot(values, ascending, order, num_rows, out.zero_())
