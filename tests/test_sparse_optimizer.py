@@ -173,7 +173,7 @@ def test_a_distributed_checkpoint_resumes_exactly(huge, tmp_path, device, monkey
         train(*run, range(80))
     if huge:
         # Then saving settles the decay, as it does a shard's.
-        monkeypatch.setattr("nnkit.optim._saved._MOST_PACKED", 100)
+        monkeypatch.setattr("nnkit.optim._saved._MOST_PACKED_ROWS", 100)
         assert "row_decay" not in unbroken[1].state_dict()["state"][0]
     dcp.save(dict(zip("mo", get_state_dict(*saved), strict=True)), checkpoint_id=tmp_path)
     loaded = dict(zip("mo", get_state_dict(*resumed), strict=True))
@@ -182,6 +182,25 @@ def test_a_distributed_checkpoint_resumes_exactly(huge, tmp_path, device, monkey
     for run in (unbroken, saved, resumed):
         train(*run, range(80, 90))
         assert_same_bits([run[0].weight, *run[1].state.values()], [unbroken[0].weight, *unbroken[1].state.values()])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_loads_into_tables_in_another_order(tmp_path):
+    def build(order):
+        tables = nn.ModuleList(nn.Embedding(ROWS, 8) for _ in range(3))
+        return tables, SinkhornOptimizer([tables[index].weight for index in order], 0.1, momentum=0.3, tau=0.5)
+
+    saved, loaded = build([0, 1, 2]), build([2, 0, 1])
+    for step in range(6):
+        for index, table in enumerate(saved[0]):
+            grad = random_grad(table.weight, 10 * index + step)
+            table.weight.grad = grad if index < 2 else grad.to_dense()
+        saved[1].step()
+    dcp.save(dict(zip("mo", get_state_dict(*saved), strict=True)), checkpoint_id=tmp_path)
+    state = dict(zip("mo", get_state_dict(*loaded), strict=True))
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_state_dict(*loaded, model_state_dict=state["m"], optim_state_dict=state["o"])
+    assert_same_bits(*([optimizer.state[table.weight] for table in tables] for tables, optimizer in (saved, loaded)))
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

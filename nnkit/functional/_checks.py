@@ -80,7 +80,7 @@ def number(
     open_high: bool = False,
 ) -> None:
     """Check a finite number between `low` and `high`. An open end excludes its bound."""
-    if isinstance(value, bool) or not isinstance(value, (int, float, np.floating, torch.SymFloat)):
+    if isinstance(value, bool) or not isinstance(value, (int, float, np.floating, np.integer, torch.SymFloat)):
         raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
     open_low, open_high = open_low or low == -math.inf, open_high or high == math.inf
     if not ((value > low if open_low else value >= low) and (value < high if open_high else value <= high)):

@@ -41,17 +41,20 @@ class LazyMomentum(NamedTuple):
         return cls(buffer, row_norm.sign(), row_norm)
 
 
-class TouchedRows(NamedTuple):
-    """A sparse gradient's distinct ids, their summed rows in memory of their own, and the norms of those."""
+class StepRows(NamedTuple):
+    """The rows that a step may move: the `touched` ones with their summed gradient, and those that `may_coast`."""
 
-    ids: Tensor
-    values: Tensor
+    touched: Tensor
+    grad: Tensor
     norms: GradNorms
+    may_coast: Tensor
 
     @classmethod
-    def of(cls, grad: Tensor, weight: Tensor, state: LazyMomentum) -> "TouchedRows":
-        ids, values = merge_rows(select_sparse_update(weight, *state), grad)
-        return cls(ids, values.to(state.row_decay.dtype), GradNorms.of(values))
+    def of(cls, grad: Tensor, weight: Tensor, state: LazyMomentum) -> "StepRows":
+        """This changes nothing, and waits for the device."""
+        backend, may_coast = select_sparse_update(weight, *state), _rows_above(state.row_norm, _lost(state.row_norm))
+        touched, sums = merge_rows(backend, grad)
+        return cls(touched, sums.to(state.row_decay.dtype), GradNorms.of(sums), may_coast)
 
 
 @kernel("sinkhorn.advance", mutates=("grad", "buffer"))
@@ -80,34 +83,39 @@ def select_sparse_update(*tensors: Tensor) -> str:
     return select_update(*tensors, triton_only="sparse gradients")
 
 
-def _rows_above(row_norm: Tensor, least: Tensor) -> Tensor:
+def _lost(row_norm: Tensor) -> float:
+    """The dense step loses a row of this norm, whatever tau is, because its squares underflow."""
+    limits = torch.finfo(row_norm.dtype)
+    return math.sqrt(limits.tiny) * math.sqrt(limits.eps)
+
+
+def _rows_above(row_norm: Tensor, least: float) -> Tensor:
     starts = range(0, max(len(row_norm), 1), _SCAN)
     return torch.cat([(row_norm[start : start + _SCAN] > least).nonzero()[:, 0] + start for start in starts])
 
 
-def sparse_scratch(weight: Tensor, grad: Tensor, state: LazyMomentum, rule: Rule) -> int:
-    """A bound on the bytes that `sparse_update` takes. This waits for the device."""
-    # Any row that has momentum may turn out to be coasting.
-    rows = len(weight) if rule.weight_decay else grad._nnz() + int(torch.linalg.vector_norm(state.row_norm, 0))
+def sparse_scratch(weight: Tensor, listed: StepRows, state: LazyMomentum, rule: Rule) -> int:
+    """A bound on the bytes that `sparse_update` takes."""
+    rows = len(weight) if rule.weight_decay else len(listed.touched) + len(listed.may_coast)
     copies = 0 if state.buffer.is_contiguous() else state.buffer.nbytes
-    return min(len(weight), _SCAN) + copies + pass_scratch(select_sparse_update(weight, *state), weight, rows, rule)
+    return copies + pass_scratch(select_sparse_update(weight, *state), weight, rows, rule)
 
 
 def sparse_update(
-    weight: Tensor, grad: TouchedRows, state: LazyMomentum, rule: Rule, finite: Tensor, shard: RowShard | None
+    weight: Tensor, listed: StepRows, state: LazyMomentum, rule: Rule, finite: Tensor, shard: RowShard | None
 ) -> None:
-    """One step in place, unless the bool scalar `finite` is False. It overwrites `grad`, and waits for the device."""
+    """One step in place, unless the bool scalar `finite` is False. It overwrites `listed`, and waits for the GPU."""
     backend, (rows, width), eps = select_sparse_update(weight, *state), weight.shape, float(rule.eps)
     if backend == "eager" and not finite:
         return
     apply = eager.descend if backend == "eager" else functools.partial(descend, backend)
     settle = eager.settle_rows if backend == "eager" else functools.partial(_settle_rows, backend)
-    (buffer, row_decay, row_norm), (touched, direction, norms) = state, grad
+    (buffer, row_decay, row_norm), (touched, direction, norms, may_coast) = state, listed
     table_rows, total = shard or RowShard(max(rows, 1), lambda sums: sums)
     beta, sure, sure_sums = float(rule.momentum), norms.surely_live(rows, rule.tau), None
 
     # The kernels go ahead without the host's knowing `finite`, up to where it must wait anyway.
-    decay = beta if backend == "eager" else torch.where(finite, beta, 1.0).float()
+    decay = beta if backend == "eager" else torch.full_like(sure, beta).where(finite, 1.0)
     row_decay.mul_(decay)
     if backend == "eager":
         direction_norm, momentum_norm = eager.advance_rows(direction, touched, buffer, row_decay, beta, rule.nesterov)
@@ -122,9 +130,7 @@ def sparse_update(
     ahead = beta if rule.nesterov else 1.0
     least = total(direction_norm.sum() + ahead * row_norm.sum()) * (rule.tau / table_rows)
     touched_scale = (direction_norm > least).to(row_decay.dtype)
-    # The dense step loses a row once its squares underflow, whatever tau is.
-    limits = torch.finfo(row_norm.dtype)
-    coasting = _rows_above(row_norm, (least / ahead).clamp(min=math.sqrt(limits.tiny) * math.sqrt(limits.eps)))
+    coasting = may_coast[row_norm[may_coast] > (least / ahead).clamp(min=_lost(row_norm))]
     if not finite:
         row_norm.index_copy_(0, touched, touched_norm)
         return

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from nnkit.functional import _checks as check
 from nnkit.functional.sinkhorn import MOMENTUM_DTYPES
-from nnkit.modules._shards import is_distributed
+from nnkit.modules._shards import first_row, is_distributed, local_part
 from nnkit.optim._sharded import copy_for
 
 # Version 1 had no lazy decay. Version 2 saved `momentum_dtype` as a torch.dtype.
 FORMAT_VERSION = 3
 _LAZY_FIELDS = ("row_decay", "row_norm")
 # pickle takes up to 4 GiB in one value, and may write a byte as two.
-_MOST_PACKED = 2**31 - 2**24
+_MOST_PACKED_ROWS = 2**27 + 2**26
+_Packed = tuple[Tensor, dict[str, Tensor]]
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in MOMENTUM_DTYPES}
 
 
@@ -28,9 +29,8 @@ def python_numbers(group: dict[str, Any]) -> dict[str, Any]:
 
 def keeps_lazy_fields(param: Tensor, states: dict[Tensor, dict[str, Tensor]]) -> bool:
     """Whether `saved_group` can hold this parameter's. Those of a shard would not load into another layout."""
-    whole = [state for each, state in states.items() if not is_distributed(each)]
-    size = sum(state[field].nbytes for state in whole for field in _LAZY_FIELDS if field in state)
-    return not is_distributed(param) and size <= _MOST_PACKED
+    rows = sum(len(each) for each, state in states.items() if "row_decay" in state and not is_distributed(each))
+    return not is_distributed(param) and rows <= _MOST_PACKED_ROWS
 
 
 def saved_group(group: dict[str, Any], states: dict[int, dict[str, Tensor]]) -> dict[str, Any]:
@@ -38,11 +38,11 @@ def saved_group(group: dict[str, Any], states: dict[int, dict[str, Tensor]]) -> 
 
     That loads only the keys which a fresh optimizer has, and fails on one that an older checkpoint lacks. So the lazy
     fields can get no key of their own there. A copy of them is packed with the name of the momentum's dtype instead,
-    as bytes, which it stores whole.
+    as bytes, which it stores whole. It may hand the tables back in another order, so each copy bears checksums.
     """
     packed: str | bytes = _DTYPE_NAMES[group["momentum_dtype"]]
-    own = [states.get(key, {}) for key in group["params"]]
-    if any(lazy := [{field: state[field] for field in _LAZY_FIELDS if field in state} for state in own]):
+    own = [states[key] for key in group["params"] if "row_decay" in states.get(key, ())]
+    if lazy := [(_checksums(each["momentum_buffer"]), {field: each[field] for field in _LAZY_FIELDS}) for each in own]:
         torch.save((packed, lazy), file := io.BytesIO())
         packed = file.getvalue()
     return group | python_numbers(group) | {"momentum_dtype": packed, "format_version": FORMAT_VERSION}
@@ -67,27 +67,46 @@ def loaded_state(
     groups: list[dict[str, Any]], current: dict[Tensor, Any], saved: dict[str, Any]
 ) -> dict[Tensor, dict[str, Tensor]]:
     """Check a state dict's state against the parameters, and copy it to their devices."""
-    loaded = {}
+    loaded, packed = {}, [entry for group in saved["param_groups"] for entry in _unpacked(group)[1]]
     for group, theirs in zip(groups, saved["param_groups"], strict=True):
-        for param, key, lazy in zip(group["params"], theirs["params"], _unpacked(theirs)[1], strict=True):
+        for param, key in zip(group["params"], theirs["params"], strict=True):
             if state := saved["state"].get(key):
-                state = state if state.keys() & _LAZY_FIELDS else state | lazy
-                loaded[param] = _copied(f"state_dict, parameter {key}", state, param, current.get(param, {}))
+                name = f"state_dict, parameter {key}"
+                loaded[param] = _copied(name, state, param, current.get(param, {}), packed)
     return loaded
 
 
-def _unpacked(group: dict[str, Any]) -> tuple[Any, Any]:
-    """A saved group's momentum dtype, and the lazy fields of each of its parameters."""
+def _checksums(buffer: Tensor) -> Tensor:
+    """One for each row. They survive a load into momentum of another dtype."""
+    return buffer[:, :4].bfloat16().view(torch.int16).sum(1, dtype=torch.int16).cpu()
+
+
+def _take_lazy_fields(buffer: Tensor, packed: list[_Packed]) -> dict[str, Tensor]:
+    """Those that were saved with this buffer, as far as this rank's rows show. They leave the list."""
+    start, own = first_row(buffer), local_part(buffer)
+    for position, (checksums, fields) in enumerate(packed):
+        if len(checksums) == len(buffer) and torch.equal(checksums[start : start + len(own)], _checksums(own)):
+            del packed[position]
+            return fields
+    return {}
+
+
+def _unpacked(group: dict[str, Any]) -> tuple[Any, list[_Packed]]:
+    """A saved group's momentum dtype, and its tables' lazy fields."""
     name = group["momentum_dtype"]
-    lazy: list[dict[str, Tensor]] = [{} for _ in group["params"]]
+    lazy: list[_Packed] = []
     if isinstance(name, bytes):
         name, lazy = torch.load(io.BytesIO(name), map_location="cpu", weights_only=True)
     return next((dtype for dtype, known in _DTYPE_NAMES.items() if known == name), name), lazy
 
 
-def _copied(name: str, state: Any, param: Tensor, current: dict[str, Tensor]) -> dict[str, Tensor]:
+def _copied(
+    name: str, state: Any, param: Tensor, current: dict[str, Tensor], packed: list[_Packed]
+) -> dict[str, Tensor]:
     check.tensor(f"{name}, momentum_buffer", state.get("momentum_buffer"), param.shape, dtypes=MOMENTUM_DTYPES)
     check.tensor(f"{name}, step", state.get("step"), (), dtypes=(torch.int64,))
+    if not state.keys() & _LAZY_FIELDS:
+        state = state | _take_lazy_fields(state["momentum_buffer"], packed)
     lazy = _LAZY_FIELDS if state.keys() & _LAZY_FIELDS else ()
     for field in lazy:
         check.tensor(f"{name}, {field}", state.get(field), param.shape[:1], dtypes=check.WIDE_FLOATS)

@@ -71,7 +71,7 @@ def agree(params: list[Any], finite: Tensor) -> Tensor:
         if out_of_memory:
             raise torch.OutOfMemoryError("another rank has no memory for its step")
         if refusals:
-            raise ValueError("grad: expected rows of its own on every rank, got a refusal from another rank")
+            raise ValueError("grad: expected one that every rank can apply, got a refusal from another rank")
         if uneven := set(holders) - {0, size}:
             raise ValueError(f"grad: expected one on all {size} ranks or on none, got one on {min(uneven)}")
         if not_finite:

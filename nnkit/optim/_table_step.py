@@ -8,7 +8,7 @@ from torch import Tensor
 from nnkit.functional.sinkhorn import DROPPED_BITS, check_update_tensors
 from nnkit.modules._shards import first_row, is_distributed, local_part, rows_like
 from nnkit.ops.sinkhorn_dense import GradNorms, Rule, dense_scratch, dense_update
-from nnkit.ops.sinkhorn_sparse import LazyMomentum, TouchedRows, sparse_scratch, sparse_update
+from nnkit.ops.sinkhorn_sparse import LazyMomentum, StepRows, sparse_scratch, sparse_update
 from nnkit.ops.sparse_rows import check_sparse_rows, has_sparse_rows
 from nnkit.optim import _sharded as sharded
 
@@ -35,12 +35,12 @@ class TableStep:
             rounding_seed = self.state["step"] + stream % 2**62
         self.rule = Rule._make([*(group[name] for name in Rule._fields[:-1]), rounding_seed])
 
-        self.touched = None
+        self.listed = None
         if has_sparse_rows(grad):
             self.lazy = _lazy_momentum(self.state, param, is_new)
-            self.scratch = sparse_scratch(self.weight, grad, self.lazy, self.rule)
-            self.touched = TouchedRows.of(grad, self.weight, self.lazy)
-            self.norms = self.touched.norms
+            self.listed = StepRows.of(grad, self.weight, self.lazy)
+            self.norms = self.listed.norms
+            self.scratch = sparse_scratch(self.weight, self.listed, self.lazy, self.rule)
         else:
             # Coalescing sums repeated elements in a fixed order.
             self.grad = grad.coalesce().to_dense() if grad.is_sparse else grad
@@ -53,11 +53,11 @@ class TableStep:
     def apply(self, finite: Tensor) -> None:
         """All stays as it is if the bool scalar `finite` is False."""
         finite, shard = finite.to(self.weight.device), sharded.row_shard(self.param)
-        if self.touched is None:
+        if self.listed is None:
             settle_momentum(self.state)
             dense_update(self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard)
         else:
-            sparse_update(self.weight, self.touched, self.lazy, self.rule, finite, shard)
+            sparse_update(self.weight, self.listed, self.lazy, self.rule, finite, shard)
         self.state["step"] += finite
 
 

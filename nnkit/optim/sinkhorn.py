@@ -105,12 +105,12 @@ class SinkhornOptimizer(torch.optim.Optimizer):
             tables, finite = self._prepare()
             if not tables:
                 return loss
+            self._skips.record(finite)
             # Only with a table on the CPU does the host know. Otherwise the device skips the step.
             if not any(table.weight.is_cpu for table in tables) or finite:
                 for table in tables:
                     table.apply(finite)
                     self.state[table.param] = table.state
-            self._skips.record(finite)
         return loss
 
     def _prepare(self) -> tuple[list[TableStep], Tensor]:
@@ -130,7 +130,7 @@ class SinkhornOptimizer(torch.optim.Optimizer):
                     torch.stack([table.norms.total.to(tables[0].weight.device) for table in tables]).sum() < math.inf
                 )
             _reserve_scratch(tables)
-        except (TypeError, ValueError, torch.OutOfMemoryError) as error:
+        except Exception as error:
             sharded.vote(params, finite, error)
             raise
         return tables, sharded.agree(params, finite)
