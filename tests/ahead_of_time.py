@@ -93,7 +93,6 @@ def trace_large_tables(count):
     nnkit.Engram(8, 999, row_width=256, fp8=True, device="meta").embed(ids)
     row_scale, flags = rows.new_empty(count), (rows.new_empty((), dtype=torch.bool), rows.new_empty(()))
     sinkhorn_sparse._advance_rows("triton", rows, row_scale, table, *flags, 0.9, True, 1e-20, ids, table.new_empty(999))
-    sinkhorn_sparse._settle_rows("triton", table, ids, table.new_empty(999))
     sinkhorn.step("triton", table, row_scale, scale, 1e-20, ids)
     for weight in (table.bfloat16(), table.half()):
         rule = (scale, 1e-20, 1.0, weight, table.new_empty(()), 0.0, ids.new_empty(()))

@@ -50,11 +50,6 @@ def advance_rows(
     return row_norm, momentum_norm
 
 
-def settle_rows(buffer: Tensor, ids: Tensor, row_decay: Tensor) -> None:
-    for piece in _pieces(len(ids), buffer):
-        buffer.index_copy_(0, ids[piece], _read(buffer, ids, piece).mul_(_read(row_decay, ids, piece).unsqueeze(1)))
-
-
 def step(
     matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, sources: Tensor | None
 ) -> tuple[Tensor, Tensor]:

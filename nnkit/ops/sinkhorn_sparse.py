@@ -1,8 +1,8 @@
 """`sinkhorn_update` for a sparse gradient: the same step, without reading the rows that stay still.
 
 A row with no gradient only has its momentum multiplied by β. A step has three kinds of row: touched ones have a
-gradient, coasting ones still move on their momentum, and the rest are under the mask. Those are left alone: the
-decay that they are owed is kept beside them, as is their norm, which says when they are live again.
+gradient, coasting ones still move on their momentum, and the rest are under the mask. The decay that a row is owed
+since it was last touched is kept beside it, as is its norm, which says whether it is live.
 """
 
 import functools
@@ -74,11 +74,6 @@ def _advance_rows(
     return floats(grad, grad.shape[0]), floats(grad, grad.shape[0]), floats(grad, grad.shape[1])
 
 
-@kernel("sinkhorn.settle", mutates=("buffer",))
-def _settle_rows(buffer: Tensor, ids: Tensor, row_decay: Tensor) -> None:
-    """Multiplies the rows `ids` by their decay."""
-
-
 def select_sparse_update(*tensors: Tensor) -> str:
     return select_update(*tensors, triton_only="sparse gradients")
 
@@ -91,7 +86,8 @@ def _lost(row_norm: Tensor) -> float:
 
 def _rows_above(row_norm: Tensor, least: float) -> Tensor:
     starts = range(0, max(len(row_norm), 1), _SCAN)
-    return torch.cat([(row_norm[start : start + _SCAN] > least).nonzero()[:, 0] + start for start in starts])
+    found = [(row_norm[start : start + _SCAN] > least).nonzero()[:, 0] for start in starts]
+    return found[0] if len(found) == 1 else torch.cat([each + start for each, start in zip(found, starts, strict=True)])
 
 
 def sparse_scratch(weight: Tensor, listed: StepRows, state: LazyMomentum, rule: Rule) -> int:
@@ -109,7 +105,6 @@ def sparse_update(
     if backend == "eager" and not finite:
         return
     apply = eager.descend if backend == "eager" else functools.partial(descend, backend)
-    settle = eager.settle_rows if backend == "eager" else functools.partial(_settle_rows, backend)
     (buffer, row_decay, row_norm), (touched, direction, norms, may_coast) = state, listed
     table_rows, total = shard or RowShard(max(rows, 1), lambda sums: sums)
     beta, sure, sure_sums = float(rule.momentum), norms.surely_live(rows, rule.tau), None
@@ -129,32 +124,31 @@ def sparse_update(
     # Without a gradient, a row's direction is this multiple of its momentum.
     ahead = beta if rule.nesterov else 1.0
     least = total(direction_norm.sum() + ahead * row_norm.sum()) * (rule.tau / table_rows)
-    touched_scale = (direction_norm > least).to(row_decay.dtype)
+    if rule.steps == 1:
+        touched_scale = (direction_norm > least).to(row_decay.dtype)
+    else:
+        col_sumsq, touched_scale = first_round(backend, direction, direction_norm, least, sure, sure_sums, eps)
+    col_scale = row_decay.new_ones(width)
     coasting = may_coast[row_norm[may_coast] > (least / ahead).clamp(min=_lost(row_norm))]
     if not finite:
         row_norm.index_copy_(0, touched, touched_norm)
         return
-    coasting_scale = row_decay[coasting].mul_(ahead)
-    row_decay.index_fill_(0, touched, 1)
-    row_norm.index_copy_(0, touched, momentum_norm)
 
-    col_scale = row_decay.new_ones(width)
+    coasting_scale = row_decay[coasting].mul_(ahead)
     for done in range(rule.steps // 2):
         if done:
             col_sumsq, touched_scale = balance_rows(backend, direction, touched_scale, col_scale, eps, None)
-        else:
-            col_sumsq, touched_scale = first_round(backend, direction, direction_norm, least, sure, sure_sums, eps)
         if len(coasting):
             more, coasting_scale = balance_rows(backend, buffer, coasting_scale, col_scale, eps, coasting)
             col_sumsq += more
         col_scale = next_col_scale(col_scale, total(col_sumsq), eps)
+    row_decay.index_fill_(0, touched, 1)
+    row_norm.index_copy_(0, touched, momentum_norm)
 
     rate, alpha = rate_on(weight.device, rule.lr, row_decay.dtype), rule.gamma * math.sqrt(width)
     descent = (col_scale, eps, alpha, weight, rate, float(rule.weight_decay), rule.rounding_seed)
     apply(direction, touched_scale, *descent, None, touched)
     apply(buffer, coasting_scale, *descent, coasting, coasting)
-    settle(buffer, coasting, row_decay)
-    row_decay.index_fill_(0, coasting, 1)
     if rule.weight_decay:
         still = torch.ones(rows, dtype=torch.bool, device=weight.device).index_fill_(0, touched, False)
         still = still.index_fill_(0, coasting, False).nonzero()[:, 0]

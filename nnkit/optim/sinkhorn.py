@@ -138,7 +138,7 @@ class SinkhornOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         for param, state in self.state.items():
             if not saved_format.keeps_lazy_fields(param, self.state):
-                # It costs masked rows one rounding.
+                # It costs the rows that are owed decay one rounding.
                 settle_momentum(state)
 
         def pack_groups(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:

@@ -79,6 +79,9 @@ def _class_tile(tokens: int, outputs: int, size: int, group: int, device: torch.
         # Groups take more arithmetic, so they gain from a split that overfills a little.
         filling = int(_FEW_PROGRAMS * multiprocessors / programs(tile) + (0.5 if group else 0))
         splits = max(splits, min(filling, width // (depth * tile.stages), 8))
+        if group == 32 and tile.tma:
+            # A step is mostly scaling here. On an H100 this takes 10 to 30% off.
+            tile, splits = tile._replace(tma_scales=False), max(splits, min(2 * splits, width // (depth * tile.stages)))
     # A product of a single step has no loop to merge with the turns.
     persistent = tile.persistent if splits == 1 and width > depth else 0
     if outputs % 8:

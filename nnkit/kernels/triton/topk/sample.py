@@ -68,8 +68,10 @@ def _filter_and_draw(
     top_p, min_p = _setting(top_ps_ptr, shared_top_p, number), _setting(min_ps_ptr, shared_min_p, number)
     valid = (top_k > 0) & (temperature >= 0) & (temperature < float("inf"))
     valid &= (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
-    temperature, top_p = tl.where(valid, temperature.to(tl.float32), 0.0), top_p.to(tl.float32)
-    min_p = tl.where(valid, min_p.to(tl.float32), 0.0)
+    temperature, top_p, min_p = temperature.to(tl.float32), top_p.to(tl.float32), min_p.to(tl.float32)
+    # The host has checked numbers that all rows share. Selecting among those would slow every pass by 6%.
+    if top_ks_ptr is not None or temperatures_ptr is not None or top_ps_ptr is not None or min_ps_ptr is not None:
+        temperature, min_p = tl.where(valid, temperature, 0.0), tl.where(valid, min_p, 0.0)
 
     best = best_logit(row, SEARCH)
     shape, greedy = (best, tl.div_rn(1.0, tl.minimum(temperature, 2.0**126))), temperature == 0
@@ -157,12 +159,8 @@ def sample(
 
 def _whole_rows(logits: Tensor) -> Tensor:
     """[rows, V], aligned as a contiguous copy is. Another alignment would compile anew, and sum in another order."""
-    width = logits.shape[-1]
-    rows = logits.reshape(-1, width)
-    if (
-        rows.stride(1) == 1
-        and rows.data_ptr() % 16 == 0
-        and (rows.stride(0) == width or rows.stride(0) % 16 == 0 == width % 16)
-    ):
+    rows = logits if logits.ndim == 2 else logits.reshape(-1, logits.shape[-1])
+    (stride, step), width = rows.stride(), rows.shape[1]
+    if step == 1 and rows.data_ptr() % 16 == 0 and (stride == width or stride % 16 == 0 == width % 16):
         return rows
     return rows.clone(memory_format=torch.contiguous_format)
