@@ -40,7 +40,7 @@ def test_a_run_learns_and_leaves_its_outputs(shrink, capsys):
     assert rows[0]["loss"] == pytest.approx(math.log(256), abs=0.1)
     assert rows[-1]["held_out_loss"] < rows[0]["held_out_loss"] - 1.5
     assert Path("run/loss.png").read_bytes().startswith(b"\x89PNG")
-    assert sorted(os.listdir("run")) == ["checkpoint.pt", "loss.png", "metrics.jsonl"]
+    assert sorted(set(os.listdir("run")) - {".lock"}) == ["checkpoint.pt", "loss.png", "metrics.jsonl"]
     out, err = capsys.readouterr()
     assert "Backend: eager\n" in out
     assert re.search(r"[\d,]+ tokens/s.*\nPeak memory: [\d.]+ GiB", out)

@@ -1,5 +1,7 @@
 """Activations."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -10,6 +12,7 @@ from nnkit.functional._precision import compute_dtype
 
 # A scale and its reciprocal are both normal float32 numbers.
 _MIN_SCALE, _MAX_SCALE = 2.0**-126, 2.0**126
+_CLAMP_KEEPS_BOUNDS = torch.__version__ < "2.14"
 
 
 def check_limit(limit: float | None) -> None:
@@ -44,6 +47,12 @@ def check_gelu_fast(x: Tensor) -> None:
     check.tensor("x", x, (...,))
 
 
+def _clamped(x: Tensor, low: float, high: float) -> Tensor:
+    """A value at a bound keeps its gradient, as in the kernels. From torch 2.14 on, `clamp` drops it."""
+    clamped = x.clamp(low, high)
+    return clamped if _CLAMP_KEEPS_BOUNDS else x.where(x == clamped, clamped)
+
+
 def silu_and_mul(x: Tensor, limit: float | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
     """SiLU(min(gate, limit))·clip(up, -limit, limit) [..., d], from x [..., 2d] = [gate, up].
 
@@ -52,7 +61,7 @@ def silu_and_mul(x: Tensor, limit: float | None = None, out_dtype: torch.dtype |
     check_silu_and_mul(x, limit, out_dtype)
     gate, up = x.to(compute_dtype(x)).chunk(2, -1)
     if limit:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        gate, up = _clamped(gate, -math.inf, limit), _clamped(up, -limit, limit)
     return (F.silu(gate) * up).to(out_dtype or x.dtype)
 
 

@@ -22,12 +22,15 @@ class Skips:
         return self._counts[0].clone()
 
     def record(self, finite: Tensor) -> None:
-        if self._counts.is_cpu and not finite.is_cpu and not finite.is_meta:
-            self._arrived = self._counts.pin_memory()
+        if finite.is_meta:
+            return
+        if self._counts.is_cpu and not finite.is_cpu:
+            # Only a copy to pinned memory leaves the host free. Elsewhere than on CUDA, there may be none.
+            self._arrived = self._counts.pin_memory() if finite.device.type == "cuda" else self._counts
             self._counts = self._arrived.to(finite.device, non_blocking=True)
         skipped = ~finite.to(self._counts.device)
         self._counts.add_(skipped)[1].mul_(skipped)
-        self._arrived.copy_(self._counts, non_blocking=True)
+        self._arrived.copy_(self._counts, non_blocking=self._counts.device.type == "cuda")
 
     def report(self, optimizer: str) -> None:
         total, in_a_row = self._arrived.tolist()

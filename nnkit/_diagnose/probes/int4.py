@@ -30,7 +30,7 @@ def linear_inputs(
     return {
         "x": make.activation(width),
         "packed_weight": packed(make, outputs, (width + 1) // 2),
-        "scales": make.uniform(width // (group_size or width), outputs, low=0.1, high=0.3) / width**0.5,
+        "scales": make.uniform(-(-width // (group_size or width)), outputs, low=0.1, high=0.3) / width**0.5,
         "bias": make.normal(outputs, dtype=make.dtype) if bias else None,
         "group_size": group_size,
         "activation_bits": activation_bits,
