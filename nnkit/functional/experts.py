@@ -73,6 +73,18 @@ class _Combine(torch.autograd.Function):
         return grad.index_select(0, *ctx.saved_tensors), None, None
 
 
+def _weighted_in_float16(hidden: Tensor, weights: Tensor, down_proj: Tensor, ends: Tensor) -> Tensor:
+    """The weighted second product, in float32, with no value that overflows unless it does in a plain loop.
+
+    A weight's size beyond 1 goes with the output. The hidden values are rounded, but not their gradient, which is
+    yet to be weighted.
+    """
+    gains = weights.detach().abs().clamp(min=1)
+    hidden = hidden * (weights / gains)
+    rounded = hidden + (hidden.half() - hidden).detach()
+    return grouped_linear(rounded, down_proj.float(), ends).half() * gains
+
+
 def moe_experts(
     x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, indices: Tensor, weights: Tensor, limit: float | None = None
 ) -> Tensor:
@@ -101,10 +113,9 @@ def moe_experts(
         rows = _Dispatch.apply(x.reshape(-1, x.shape[-1]).to(dtype), owners, token_places)
         row_weights = _Dispatch.apply(weights.where(routed, 0.0).reshape(-1, 1), order, places.unsqueeze(-1))
         hidden = silu_and_mul(grouped_linear(rows, gate_up_proj.to(dtype), ends), limit, compute_dtype(x))
+        # Weighting ahead of the second product spares backward from keeping its wider output.
         if dtype == torch.float16:
-            # Weighted hidden values could overflow where the result does not.
-            rows = grouped_linear(hidden.to(dtype), down_proj.to(dtype), ends) * row_weights.float()
+            rows = _weighted_in_float16(hidden, row_weights.float(), down_proj.to(dtype), ends)
         else:
-            # Weighting ahead of the second product spares backward from keeping its wider output.
             rows = grouped_linear((hidden * row_weights).to(dtype), down_proj.to(dtype), ends)
         return _Combine.apply(rows, owners, token_places).view(x.shape).to(dtype)

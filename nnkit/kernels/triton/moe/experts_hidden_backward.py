@@ -26,7 +26,16 @@ from nnkit.kernels.triton.moe.experts_tiles import ProductTile
 
 # Rows per step of the epilogue.
 _STRIP = 16
-_SHRINK = tl.constexpr(2.0**-16)
+
+
+@triton.jit
+def _as_half(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.uint16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _bits_of(half: tl.tensor) -> tl.tensor:
+    return half.to(tl.uint16, bitcast=True).to(tl.uint32)
 
 
 @triton.jit
@@ -92,20 +101,25 @@ def _experts_hidden_backward(
         total = multiply(grad, matrices, span, sources, start, WIDTH, SIZE, False, 1, COLUMNS, DEPTH, PRECISION)
         # The product waits in L2, where its gradients will replace it. That frees the registers, and lets
         # a pipelined loop over whole rows bring it back with the gate and up values.
-        store_rows(grad_pre_ptr, span, start, total, SIZE, 2 * SIZE)
         if NARROW:
-            # Ahead of its weight it may overflow float16, so a shrunken copy waits beside it.
-            store_rows(grad_pre_ptr + SIZE, span, start, total * _SHRINK, SIZE, 2 * SIZE)
+            # Ahead of its weight it may overflow float16, so its float32 bits wait in the gate's place and the up's.
+            bits = total.to(tl.uint32, bitcast=True)
+            store_rows(grad_pre_ptr, span, start, _as_half(bits >> 16), SIZE, 2 * SIZE)
+            store_rows(grad_pre_ptr + SIZE, span, start, _as_half(bits), SIZE, 2 * SIZE)
+        else:
+            store_rows(grad_pre_ptr, span, start, total, SIZE, 2 * SIZE)
         tl.debug_barrier()
     for step in tl.range(loop_bound(tl.cdiv(span[2], STRIP)), num_stages=5):
         strip = (span[0], span[1] + step * STRIP, span[2] - step * STRIP)
         rows = span_rows(strip, 0, STRIP)
         part = tl.zeros((STRIP, COLUMNS), tl.float32)
         if matrices is not None:
-            part = load_rows(grad_pre_ptr, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE).to(tl.float32)
+            high = load_rows(grad_pre_ptr, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
             if NARROW:
-                shrunken = load_rows(grad_pre_ptr + SIZE, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
-                part = tl.where(tl.abs(part) < float("inf"), part, shrunken.to(tl.float32) * (1 / _SHRINK))
+                low = load_rows(grad_pre_ptr + SIZE, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
+                part = (_bits_of(high) << 16 | _bits_of(low)).to(tl.float32, bitcast=True)
+            else:
+                part = high.to(tl.float32)
         gate = load_rows(pre_ptr, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
         up = load_rows(pre_ptr + SIZE, strip, 0, rows, start, SIZE, COLUMNS, 2 * SIZE)
         weight = load(row_weights_ptr + rows[0], rows[1])
