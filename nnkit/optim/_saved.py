@@ -48,8 +48,8 @@ def saved_group(group: dict[str, Any], states: dict[int, dict[str, Tensor]]) -> 
     return group | python_numbers(group) | {"momentum_dtype": packed, "format_version": FORMAT_VERSION}
 
 
-def loaded_groups(groups: list[dict[str, Any]], saved: dict[str, Any]) -> list[dict[str, Any]]:
-    """The settings of a state dict that suits the optimizer's `groups`."""
+def loaded_groups(groups: list[dict[str, Any]], saved: dict[str, Any]) -> tuple[list[dict[str, Any]], list[_Packed]]:
+    """The settings of a state dict that suits the optimizer's `groups`, and the lazy fields packed among them."""
     versions = {group.get("format_version") for group in saved.get("param_groups", [{}])}
     if not versions or not versions <= set(range(1, FORMAT_VERSION + 1)):
         found = "none, so another optimizer saved it" if None in versions else ", ".join(map(str, versions))
@@ -57,17 +57,19 @@ def loaded_groups(groups: list[dict[str, Any]], saved: dict[str, Any]) -> list[d
     sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved["param_groups"]))
     if sizes != saved_sizes:
         raise ValueError(f"state_dict: expected groups of {sizes} parameters, got {saved_sizes}")
-    return [
-        group | python_numbers(group) | {"momentum_dtype": _unpacked(group)[0], "format_version": FORMAT_VERSION}
-        for group in saved["param_groups"]
-    ]
+    loaded, packed = [], []
+    for group in saved["param_groups"]:
+        dtype, lazy = _unpacked(group)
+        loaded.append(group | python_numbers(group) | {"momentum_dtype": dtype, "format_version": FORMAT_VERSION})
+        packed += lazy
+    return loaded, packed
 
 
 def loaded_state(
-    groups: list[dict[str, Any]], current: dict[Tensor, Any], saved: dict[str, Any]
+    groups: list[dict[str, Any]], current: dict[Tensor, Any], saved: dict[str, Any], packed: list[_Packed]
 ) -> dict[Tensor, dict[str, Tensor]]:
     """Check a state dict's state against the parameters, and copy it to their devices."""
-    loaded, packed = {}, [entry for group in saved["param_groups"] for entry in _unpacked(group)[1]]
+    loaded = {}
     for group, theirs in zip(groups, saved["param_groups"], strict=True):
         for param, key in zip(group["params"], theirs["params"], strict=True):
             if state := saved["state"].get(key):

@@ -154,10 +154,10 @@ class SinkhornOptimizer(torch.optim.Optimizer):
         # torch casts state to each parameter's dtype, so the state goes around it. As hooks, these
         # two run after the user's pre-hooks and before the user's post-hooks.
         def withhold_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            groups = saved_format.loaded_groups(self.param_groups, saved)
+            groups, packed = saved_format.loaded_groups(self.param_groups, saved)
             for group, loaded in zip(self.param_groups, groups, strict=True):
                 _check_group(loaded | {"params": group["params"]})
-            restored.update(saved_format.loaded_state(self.param_groups, self.state, saved))
+            restored.update(saved_format.loaded_state(self.param_groups, self.state, saved, packed))
             return {**saved, "state": {}, "param_groups": groups}
 
         with (
