@@ -1,6 +1,6 @@
 """Fused, trainable PyTorch layers of DeepSeek-V4-class models."""
 
-from nnkit import _failed_import, distributed, functional, integrations, ops  # noqa: F401
+from nnkit import distributed, functional, integrations, ops
 from nnkit.backend import backend_for, get_backend, set_backend, use_backend
 from nnkit.functional.hash import engram_offsets
 from nnkit.modules.activation import SwiGLU

@@ -11,9 +11,9 @@ import torch
 
 import nnkit
 from nnkit import backend as selection
+from nnkit._diagnose.case import TOKENS, Maker
+from nnkit._diagnose.cases import CASES
 from nnkit._diagnose.command import main
-from nnkit._diagnose.probe import TOKENS, Maker
-from nnkit._diagnose.probes import PROBES
 from nnkit.ops._kernel import IMPLEMENTED
 from tests.test_backend import run_python
 
@@ -73,17 +73,17 @@ def crash(result):
     raise ValueError("no such\ninstruction: √" + "." * 9999)
 
 
-def test_every_op_has_a_probe_whose_sizes_its_definition_takes():
-    assert set(PROBES) == set(IMPLEMENTED) | set(nnkit.ops.__all__)
-    for probe in PROBES.values():
-        assert probe.label in nnkit.ops.__all__ or probe.label.partition(".")[0] in nnkit.__all__
+def test_every_op_has_a_case_whose_sizes_its_definition_takes():
+    assert set(CASES) == set(IMPLEMENTED) | set(nnkit.ops.__all__)
+    for case in CASES.values():
+        assert case.label in nnkit.ops.__all__ or case.label.partition(".")[0] in nnkit.__all__
         for size in TOKENS:
-            probe.definition(**probe.inputs(Maker((2,), torch.float32, "cpu"), **getattr(probe, size)))
+            case.definition(**case.inputs(Maker((2,), torch.float32, "cpu"), **getattr(case, size)))
 
 
 @pytest.mark.parametrize("size", TOKENS)
 def test_leaving_out_ill_conditioned_tokens_leaves_most(size):
-    gate, router = PROBES["engram_gate"], PROBES["moe_topk_gate"]
+    gate, router = CASES["engram_gate"], CASES["moe_topk_gate"]
     make = Maker((TOKENS["odd"],), torch.bfloat16, "cpu")
     assert gate.steady(gate.inputs(make, **getattr(gate, size))).float().mean() > 0.8
     assert router.inputs(make, **getattr(router, size))["mask"].float().mean() > 0.5
@@ -93,7 +93,7 @@ def test_the_report_gives_each_ops_backend_and_the_reason(command, device, monke
     pytest.importorskip("triton")
     status, text = command("--device", "cpu")
     assert status == 0 and torch.__version__ in text
-    assert choices(text) == {probe.label: "eager auto is eager on a CPU" for probe in PROBES.values()}
+    assert choices(text) == {case.label: "eager auto is eager on a CPU" for case in CASES.values()}
     monkeypatch.setitem(IMPLEMENTED, "sample", ())
     found = choices(command("--device", device, "--backend", "triton")[1])
     assert found["mhc_post"].startswith("triton") and found["pack_int4"] == "eager no backend has a kernel"
@@ -202,18 +202,6 @@ def test_the_command_imports_no_optional_package_and_no_test_tool():
     assert not imported & {"triton", "tilelang", "torch_npu", "transformers", "tests", "pytest", "hypothesis"}
 
 
-def test_a_failing_import_gives_the_versions_and_no_traceback(tmp_path):
-    (tmp_path / "torch.py").write_text("raise RuntimeError('no backend extension') from OSError('no libhccl.so')")
-    broken_torch = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    for variables, said in (({"NNKIT_BACKEND": "fast"}, "NNKIT_BACKEND: expected"), (broken_torch, "no libhccl.so")):
-        result = run_module(**variables)
-        assert result.returncode == 2 and said in result.stderr and "Traceback" not in result.stderr
-        assert "packages" in result.stdout
-
-
-def test_other_programs_keep_their_tracebacks(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["-m", "nnkit"])
-    monkeypatch.setattr(sys, "orig_argv", ["python", "-m", "trainer", "nnkit"])
-    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
-    importlib.reload(nnkit._failed_import)
-    assert sys.excepthook is sys.__excepthook__
+def test_a_wrong_backend_variable_is_named():
+    result = run_module(NNKIT_BACKEND="fast")
+    assert result.returncode != 0 and "ValueError: NNKIT_BACKEND: expected" in result.stderr.splitlines()[-1]

@@ -67,7 +67,6 @@ def parser_of(program):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsing) as stopped:
         patch.setattr(argparse.ArgumentParser, "parse_args", stop)
         patch.setattr(sys, "path", [str(ROOT / "examples"), *sys.path])
-        patch.setattr(sys, "excepthook", sys.excepthook)  # `python -m nnkit` resets it.
         runpy.run_path(str(source_of(program)), run_name="__main__")
     parser = stopped.value.args[0]
     parser.allow_abbrev = False

@@ -14,8 +14,8 @@ import torch
 from nnkit import backend as selection
 from nnkit._diagnose import trial
 from nnkit._diagnose.accuracy import Deviation
+from nnkit._diagnose.case import TOKENS, Case, Maker
 from nnkit._diagnose.devices import Refusal, fault_of
-from nnkit._diagnose.probe import TOKENS, Maker, Probe
 from nnkit._diagnose.text import field, one_line, say
 from nnkit.ops._kernel import IMPLEMENTED
 
@@ -24,7 +24,7 @@ _SUBJECT, _FIGURES = "{:<26}{:<10}{:<9}", "{:>9}{:>10}  "
 
 
 class Row(NamedTuple):
-    probe: Probe
+    case: Case
     dtype: str
     size: str
 
@@ -62,13 +62,13 @@ def _device_obstacle(backend: str, device: torch.device) -> str | None:
 
 
 def _measure(row: Row, backend: str, device: torch.device) -> Deviation:
-    probe, dtype = row.probe, torch.float32 if row.probe.integer else getattr(torch, row.dtype)
-    arguments = probe.inputs(Maker((TOKENS[row.size],), dtype, "cpu"), **getattr(probe, row.size))
+    case, dtype = row.case, torch.float32 if row.case.integer else getattr(torch, row.dtype)
+    arguments = case.inputs(Maker((TOKENS[row.size],), dtype, "cpu"), **getattr(case, row.size))
     with selection.use_backend(backend), trial.poisoned_allocations():
-        result = trial.run(probe, probe.op, arguments, lambda tensor: tensor.to(device, copy=True))
+        result = trial.run(case, case.op, arguments, lambda tensor: tensor.to(device, copy=True))
     result = trial.Result(*trial.map_tensors(torch.Tensor.cpu, [result.outputs, result.grads]))
     # Among equals, a bound that is not 0 says more.
-    return max(trial.deviations(probe, arguments, result), key=lambda each: (each.severity, each.bound))
+    return max(trial.deviations(case, arguments, result), key=lambda each: (each.severity, each.bound))
 
 
 def _outcome(row: Row, backend: str, device: torch.device) -> Outcome:
@@ -95,14 +95,14 @@ def _run_rows(rows: Sequence[Row], backend: str, device: torch.device) -> Counte
     tally: Counter[str] = Counter()
     for done, row in enumerate(rows, 1):
         # Before the run, so that the last line names an op that hangs or ends the process.
-        say(_SUBJECT.format(row.probe.label, row.dtype, row.size), end="")
+        say(_SUBJECT.format(row.case.label, row.dtype, row.size), end="")
         verdict, detail, worst = _outcome(row, backend, device)
         figures = (f"{worst.error:.3g}", f"{worst.bound:.3g}") if worst else ("-", "-")
         say(_FIGURES.format(*figures) + verdict + (detail and f": {detail}"))
         tally[verdict] += 1
         if verdict == "FAILED" and rows[done:] and (fault := fault_of(device)):
-            say(f"\nAfter {row.probe.label}, {device} no longer works in this process: {fault}")
-            if others := dict.fromkeys(each.probe.label for each in rows[done:] if each.probe is not row.probe):
+            say(f"\nAfter {row.case.label}, {device} no longer works in this process: {fault}")
+            if others := dict.fromkeys(each.case.label for each in rows[done:] if each.case is not row.case):
                 say(f"To check the rest, run again with --ops {' '.join(others)}")
             tally["not run"] = len(rows) - done
             break
@@ -110,20 +110,20 @@ def _run_rows(rows: Sequence[Row], backend: str, device: torch.device) -> Counte
 
 
 def check(
-    probes: Sequence[Probe], backend: str, device: torch.device, dtypes: Sequence[str], sizes: Sequence[str]
+    cases: Sequence[Case], backend: str, device: torch.device, dtypes: Sequence[str], sizes: Sequence[str]
 ) -> bool:
     """Prints the table, and returns whether all that ran passed. Raises `Refusal` if nothing ran."""
-    lacking = [probe for probe in probes if backend not in ("eager", *IMPLEMENTED.get(probe.name, ()))]
+    lacking = [case for case in cases if backend not in ("eager", *IMPLEMENTED.get(case.name, ()))]
     rows = [
-        Row(probe, dtype, size)
-        for probe in probes
-        if probe not in lacking
-        for dtype in (["integer"] if probe.integer else dtypes)
+        Row(case, dtype, size)
+        for case in cases
+        if case not in lacking
+        for dtype in (["integer"] if case.integer else dtypes)
         for size in sizes
     ]
     field("checking", f"{backend} against the definitions in float64 on the CPU")
     if lacking:
-        field("no kernel", " ".join(probe.label for probe in lacking))
+        field("no kernel", " ".join(case.label for case in lacking))
     if not rows:
         raise Refusal(f"nothing to check: {backend} has no kernel for these ops")
     if backend != "eager" and (obstacle := _device_obstacle(backend, device)):

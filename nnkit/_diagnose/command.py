@@ -8,18 +8,18 @@ from fnmatch import fnmatchcase
 import torch
 
 from nnkit import backend
+from nnkit._diagnose.case import TOKENS, Case
+from nnkit._diagnose.cases import CASES
 from nnkit._diagnose.check import check, default_backend
 from nnkit._diagnose.devices import Refusal, describe, find_device, torch_build
-from nnkit._diagnose.probe import TOKENS, Probe
-from nnkit._diagnose.probes import PROBES
 from nnkit._diagnose.report import show_choices
 from nnkit._diagnose.text import field, say, show_installation
 
 
-def _matching(pattern: str) -> list[Probe]:
-    found = [probe for probe in PROBES.values() if fnmatchcase(probe.label, pattern) or probe.name == pattern]
+def _matching(pattern: str) -> list[Case]:
+    found = [case for case in CASES.values() if fnmatchcase(case.label, pattern) or case.name == pattern]
     if not found:
-        labels = ", ".join(probe.label for probe in PROBES.values())
+        labels = ", ".join(case.label for case in CASES.values())
         raise argparse.ArgumentTypeError(f"expected a name or pattern for some of {labels}; got {pattern!r}")
     return found
 
@@ -50,8 +50,8 @@ def _check(options: argparse.Namespace, device: torch.device) -> bool:
     on_cpu = device.type == "cpu"
     dtypes = options.dtype or ["float32" if on_cpu else "bfloat16"]
     sizes = options.size or (["odd"] if on_cpu and name == "triton" else list(TOKENS))
-    probes = {probe.name: probe for found in options.ops for probe in found} if options.ops else PROBES
-    return check(list(probes.values()), name, device, list(dict.fromkeys(dtypes)), list(dict.fromkeys(sizes)))
+    cases = {case.name: case for found in options.ops for case in found} if options.ops else CASES
+    return check(list(cases.values()), name, device, list(dict.fromkeys(dtypes)), list(dict.fromkeys(sizes)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

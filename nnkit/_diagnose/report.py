@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 
 from nnkit import backend
-from nnkit._diagnose.probes import PROBES
+from nnkit._diagnose.cases import CASES
 from nnkit._diagnose.text import field, one_line, say
 from nnkit.ops._kernel import IMPLEMENTED
 
@@ -27,8 +27,8 @@ def _choice(op: str, device: torch.device) -> tuple[str, str]:
 
 def show_choices(device: torch.device) -> None:
     groups = defaultdict(list)
-    for probe in PROBES.values():
-        groups[_choice(probe.name, device)].append(probe.label)
+    for case in CASES.values():
+        groups[_choice(case.name, device)].append(case.label)
     for (choice, reason), labels in groups.items():
         say()
         field(choice, reason)

@@ -1,4 +1,4 @@
-"""The commands' plain text. This imports no torch, so it also serves when torch does not load."""
+"""The commands' plain text."""
 
 import importlib.metadata
 import os

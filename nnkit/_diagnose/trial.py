@@ -1,4 +1,4 @@
-"""Runs an op on a probe's arguments, forward and backward, and compares it with its definition."""
+"""Runs an op on a case's arguments, forward and backward, and compares it with its definition."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nnkit._diagnose.accuracy import FLOAT32_FLOOR, TF32_FLOOR, Deviation, against_eager
-from nnkit._diagnose.probe import Arguments, Maker, Probe
+from nnkit._diagnose.case import Arguments, Case, Maker
 
 Copy = Callable[[Tensor], Tensor]
 
@@ -37,16 +37,16 @@ def in_float64(arguments: Arguments) -> Arguments:
     return map_tensors(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor, arguments)
 
 
-def prepare(probe: Probe, arguments: Arguments, copy: Copy = torch.clone) -> Arguments:
+def prepare(case: Case, arguments: Arguments, copy: Copy = torch.clone) -> Arguments:
     """Copies of the arguments, with gradients switched on."""
     arguments = map_tensors(lambda tensor: copy(tensor.detach()), arguments)
-    for tensor in leaves(probe, arguments):
+    for tensor in leaves(case, arguments):
         tensor.requires_grad_()
     return arguments
 
 
-def leaves(probe: Probe, arguments: Arguments) -> list[Tensor]:
-    return tensors_in([arguments.get(name) for name in probe.differentiable])
+def leaves(case: Case, arguments: Arguments) -> list[Tensor]:
+    return tensors_in([arguments.get(name) for name in case.differentiable])
 
 
 def upstream(
@@ -73,30 +73,30 @@ class Result:
         return self.outputs + self.grads
 
 
-def run(probe: Probe, function: Callable[..., Any], arguments: Arguments, copy: Copy = torch.clone) -> Result:
+def run(case: Case, function: Callable[..., Any], arguments: Arguments, copy: Copy = torch.clone) -> Result:
     """Outputs (with the arguments updated in place) and gradients. `copy` lays out or moves every input."""
-    steady = probe.steady(arguments) if probe.steady else None
+    steady = case.steady(arguments) if case.steady else None
     # Each kind of device draws other numbers, so the gradients are drawn where the arguments were.
     source = tensors_in(arguments)[0].device
-    arguments = prepare(probe, arguments, copy)
-    outputs = tensors_in(function(**arguments)) + [arguments[name] for name in probe.mutates]
+    arguments = prepare(case, arguments, copy)
+    outputs = tensors_in(function(**arguments)) + [arguments[name] for name in case.mutates]
     grads = []
-    if probe.differentiable:
+    if case.differentiable:
         tracked = [output for output in outputs if output.requires_grad]
         incoming = [copy(grad) for grad in upstream(tracked, steady, source)]
-        grads = list(torch.autograd.grad(tracked, leaves(probe, arguments), incoming, materialize_grads=True))
+        grads = list(torch.autograd.grad(tracked, leaves(case, arguments), incoming, materialize_grads=True))
     return Result([output.detach() for output in outputs], grads)
 
 
-def deviations(probe: Probe, arguments: Arguments, actual: Result) -> Iterator[Deviation]:
+def deviations(case: Case, arguments: Arguments, actual: Result) -> Iterator[Deviation]:
     """Measures a result against the definition, which runs on the arguments' device."""
-    if probe.compare:
-        yield from probe.compare(arguments, actual.outputs)
+    if case.compare:
+        yield from case.compare(arguments, actual.outputs)
         return
-    eager, truth = (run(probe, probe.definition, each) for each in (arguments, in_float64(arguments)))
-    floor = TF32_FLOOR if probe.tf32 and arguments["x"].dtype != torch.float32 else FLOAT32_FLOOR
-    names = [f"output {position}" for position in range(len(eager.outputs) - len(probe.mutates))] + [*probe.mutates]
-    names += [f"gradient of {name}" for name in probe.differentiable for _ in tensors_in(arguments.get(name))]
+    eager, truth = (run(case, case.definition, each) for each in (arguments, in_float64(arguments)))
+    floor = TF32_FLOOR if case.tf32 and arguments["x"].dtype != torch.float32 else FLOAT32_FLOOR
+    names = [f"output {position}" for position in range(len(eager.outputs) - len(case.mutates))] + [*case.mutates]
+    names += [f"gradient of {name}" for name in case.differentiable for _ in tensors_in(arguments.get(name))]
     for name, ours, theirs, exact in zip(names, actual.tensors, eager.tensors, truth.tensors, strict=True):
         yield from against_eager(name, ours, theirs, exact, floor)
 

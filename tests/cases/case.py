@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from hypothesis import strategies as st
 
-from nnkit._diagnose.probe import Maker as Maker
-from nnkit._diagnose.probe import Probe
-from nnkit._diagnose.probes import PROBES
+from nnkit._diagnose import case, cases
+from nnkit._diagnose.case import Maker as Maker
 
 # Each distinct width compiles anew on a GPU, so the widths are few: tiny, odd, aligned and past a tile.
 WIDTHS = st.sampled_from([1, 3, 16, 40, 72, 129, 320])
@@ -25,7 +24,7 @@ class Shape:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Case(Probe):
+class Case(case.Case):
     # Draws `sizes`.
     sizes: st.SearchStrategy
     # One small `sizes`, for the suites that need only one.
@@ -54,5 +53,5 @@ class Case(Probe):
 
     @classmethod
     def of(cls, name, sizes, example, **more):
-        """The op's probe, which has its inputs and how to judge its results, with what only the tests need."""
-        return cls(**vars(PROBES[name]), sizes=sizes, example=example, **more)
+        """The library's case, which has the op's inputs and how to judge its results, with what only the tests need."""
+        return cls(**vars(cases.CASES[name]), sizes=sizes, example=example, **more)

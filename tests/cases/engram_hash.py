@@ -1,7 +1,7 @@
 import torch
 from hypothesis import strategies as st
 
-from nnkit._diagnose.probes.engram import V41
+from nnkit._diagnose.cases.engram import V41
 from tests.cases.case import Case, Shape
 
 SIZES = {"layers": st.integers(1, 3), "max_ngram": st.integers(2, 5), "heads": st.sampled_from([1, 3, 8, 33])}

@@ -1,6 +1,6 @@
 from hypothesis import strategies as st
 
-from nnkit._diagnose.probes.moe import routed_indices
+from nnkit._diagnose.cases.moe import routed_indices
 from tests.cases.activation import LIMITS
 from tests.cases.case import WIDTHS, Case, Shape
 

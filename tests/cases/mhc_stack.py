@@ -1,7 +1,7 @@
 import torch
 from hypothesis import strategies as st
 
-from nnkit._diagnose.probes.mhc import RECOMPUTE_ARGUMENTS
+from nnkit._diagnose.cases.mhc import RECOMPUTE_ARGUMENTS
 from tests.cases.case import STREAMS, WIDTHS, Case, Shape
 from tests.cases.mhc import BAD_SETTINGS
 

@@ -1,7 +1,7 @@
 import torch
 from hypothesis import strategies as st
 
-from nnkit._diagnose.probes.moe import DEEPSEEK_V4, GROUPED_CHOICE
+from nnkit._diagnose.cases.moe import DEEPSEEK_V4, GROUPED_CHOICE
 from tests.cases.case import Case, Shape
 
 CHOICES = [{"experts": experts, "top_k": top_k} for experts, top_k in [(1, 1), (5, 5), (8, 2), (72, 6), (256, 8)]]

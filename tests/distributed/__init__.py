@@ -1,1 +1,1 @@
-"""Scenarios that every rank of a gloo group runs. `tests/test_distributed.py` launches them."""
+"""Scenarios that every rank of a gloo group runs. `tests/distributed/test_ranks.py` launches them."""

@@ -1,0 +1,114 @@
+"""Uses the library on the stand-in NPU, and prints what came of each scenario for test_other_devices.py."""
+
+import contextlib
+import functools
+import io
+import json
+import sys
+import traceback
+import warnings
+
+import torch
+
+import nnkit
+from nnkit._diagnose.command import main
+from tests.ascend import stand_in_npu
+from tests.ascend.stand_in_npu import NPU
+from tests.every_module.test_contract import MODULES
+from tests.harness import map_tensors, tensors_in
+
+
+class GuardedCuda:
+    """`torch.cuda` for everyone but nnkit."""
+
+    cuda = torch.cuda
+
+    def __getattr__(self, name):
+        assert not sys._getframe(1).f_globals["__name__"].startswith("nnkit"), f"nnkit uses torch.cuda.{name}"
+        return getattr(self.cuda, name)
+
+
+def results(module, arguments, device):
+    outputs = tensors_in(module(*map_tensors(lambda tensor: tensor.to(device), arguments)))
+    assert all(output.device == device for output in outputs)
+    if tracked := [output.float().sin().sum() for output in outputs if output.requires_grad]:
+        sum(tracked).backward()
+    return [each.cpu() for each in outputs + [param.grad for param in module.parameters() if param.grad is not None]]
+
+
+def as_on_the_cpu(build, arguments, dtype):
+    on_cpu, on_npu = build(dtype=dtype), build(dtype=dtype, device=NPU)
+    on_npu.load_state_dict(on_cpu.state_dict())
+    arguments = map_tensors(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, arguments())
+    torch.testing.assert_close(results(on_npu, arguments, NPU), results(on_cpu, arguments, torch.device("cpu")))
+
+
+def module_as_on_the_cpu(build, arguments):
+    for dtype in (torch.float32, torch.bfloat16):
+        as_on_the_cpu(build, arguments, dtype)
+
+
+def host_table():
+    layer = nnkit.Engram(8, 31, heads=1, row_width=4, storage="host", sparse=True, device=NPU)
+    (table,), _ = nnkit.split_parameters(layer)
+    before, rows = table.detach().clone(), torch.randint(31, (2, 3, 2), device=NPU)
+    layer.prefetch(rows)
+    layer(torch.randn(2, 3, 4, 8, device=NPU), rows).square().sum().backward()
+    assert table.is_cpu and table.grad.is_sparse
+    assert nnkit.clip_grad_norm_(layer.parameters(), 1.0, foreach=False) > 0
+    nnkit.SinkhornOptimizer([table], 0.1).step()
+    assert set((table != before).any(1).nonzero().flatten().tolist()) == set(rows.flatten().tolist())
+
+
+def optimizer():
+    start, grads = torch.randn(9, 5).bfloat16(), torch.randn(2, 9, 5).bfloat16()
+    ends = []
+    for device in ("cpu", NPU):
+        table, state = start.to(device, copy=True).requires_grad_(), None
+        for grad in grads:
+            stepper = nnkit.SinkhornOptimizer([table], torch.tensor(0.1), weight_decay=0.1, stochastic_rounding=True)
+            stepper.load_state_dict(state or stepper.state_dict())
+            table.grad = grad.to(device, copy=True)
+            nnkit.clip_grad_norm_(table, 1.0, foreach=False)
+            stepper.step()
+            state = stepper.state_dict()
+        ends.append(table.detach().cpu())
+    assert torch.equal(*ends) and not torch.equal(ends[0], start)
+
+
+def autocast_and_balancing():
+    layer, x = nnkit.MoE(8, 8, 4, 2, shared_experts=0, device=NPU), torch.randn(5, 8, device=NPU)
+    with torch.autocast("npu", torch.bfloat16):
+        routing = layer.gate(x)
+        out = layer.experts(x, routing.indices, routing.weights)
+    assert (out.dtype, routing.logits.dtype) == (torch.bfloat16, torch.float32)
+    out.sum().backward()
+    nnkit.balance_experts(layer, 0.01)
+    assert layer.gate.e_score_correction_bias.any()
+
+
+def command(*argv):
+    with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(output):
+        return main(argv), output.getvalue()
+
+
+SCENARIOS = {name: functools.partial(module_as_on_the_cpu, *entry) for name, entry in MODULES.items()} | {
+    each.__name__: each for each in (host_table, optimizer, autocast_and_balancing)
+}
+
+if __name__ == "__main__":
+    torch.cuda, report = GuardedCuda(), {"errors": {}}
+    # As torch_npu's transfer_to_npu does, for programs that were written for CUDA.
+    stand_in_npu.OnNPU.is_cuda = True
+    with stand_in_npu.running(), warnings.catch_warnings(record=True, action="always") as caught:
+        for name, scenario in SCENARIOS.items():
+            torch.manual_seed(0)
+            try:
+                report["errors"][name] = scenario()
+            except Exception:
+                report["errors"][name] = traceback.format_exc()
+        report["warnings"] = [str(each.message) for each in caught if each.category is RuntimeWarning]
+        report["choices"] = command()
+        report["check"] = command("check", "--backend", "eager", "--size", "odd")
+        report["default check"] = command("check", "--ops", "pack_int4")
+    print(json.dumps(report))

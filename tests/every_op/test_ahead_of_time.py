@@ -1,0 +1,38 @@
+"""Every kernel compiles for NVIDIA and AMD GPUs, within their limits, and once for all token counts."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+from tests.ahead_of_time import TARGETS
+from tests.kernel_names import KERNEL_NAMES
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_kernels_compile(target):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.ahead_of_time", target]
+    # The extremes of shared memory take a third of the time. sm_80's tiles are also gfx942's, and sm_90's run on a GPU.
+    command += ["--quick"] if target != "sm_80" and os.environ.get("HYPOTHESIS_PROFILE") != "thorough" else []
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert "FP_FUSION" not in done.stderr, "a launch leaves enable_fp_fusion unset"
+
+    report = json.loads(done.stdout)
+    assert {kernel["kernel"] for entry in report for kernel in entry["kernels"]} == KERNEL_NAMES["triton"]
+    for entry in report:
+        assert entry["again"] == 0, f"a new token count compiled {entry['op']} again"
+        for kernel in entry["kernels"]:
+            assert kernel["shared"] <= TARGETS[target][2], (entry["op"], entry["variant"], kernel)
+            # Blackwell has 512 columns of it.
+            assert kernel["tensor_memory"] <= 512, (entry["op"], entry["variant"], kernel)
+            if target == "sm_90" and entry["variant"] == "tuned":
+                assert kernel["spilled"] <= 64, (entry["op"], kernel)

@@ -1,0 +1,59 @@
+"""A script for torchrun. It makes several runs of the example in one go, because each start takes seconds."""
+
+import functools
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from tests.examples.runs import PRESETS, shrunk, train_tiny
+
+ONE_LAYER = {"layers": 1, "engram_layers": (0,)}
+RUNS = {
+    "uneven": "--steps 4 --batch-size 3",
+    "idle": "--steps 4 --batch-size 1 --recompute",
+    "resumed": "--steps 4 --batch-size 3 --resume",
+    "compiled": "--steps 4 --batch-size 3 --no-mhc --no-engram --compile",
+}
+
+
+def train(name, flags):
+    # Each run gets the keys in torchrun's store that a restart would.
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = name
+    return train_tiny.main([*sys.argv[1:], *flags.split(), "--out", name])
+
+
+def at_step_3(actions):
+    """Each rank calls its own action, if it has one."""
+    step = train_tiny.Trainer.step
+
+    def disturbed(trainer):
+        if len(trainer.history) == 2 and trainer.ranks.rank in actions:
+            actions[trainer.ranks.rank]()
+        return step(trainer)
+
+    return mock.patch.object(train_tiny.Trainer, "step", disturbed)
+
+
+def run_out_of_memory():
+    raise torch.OutOfMemoryError
+
+
+if __name__ == "__main__":
+    PRESETS["tiny"] = shrunk(**ONE_LAYER)
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compile = functools.partial(torch.compile, backend=counter)
+    # Drawing takes longer than these runs do.
+    train_tiny.RunFolder.write_plot = lambda *_: None
+    statuses = [train(name, flags) for name, flags in RUNS.items()]
+    with at_step_3({1: lambda: signal.raise_signal(signal.SIGINT)}):
+        statuses.append(train("stopped", "--steps 9 --no-mhc"))
+    Path(f"rank{os.environ['RANK']}.txt").write_text(f"{statuses}, {counter.frame_count} graph")
+    # The first rank stands for one whose collective never notices that its peer has gone.
+    with at_step_3({0: lambda: time.sleep(600), 1: run_out_of_memory}):
+        train("failed", "--steps 9 --no-mhc --checkpoint-every 2")

@@ -1,0 +1,91 @@
+"""The example under torchrun: two gloo ranks on the loopback interface."""
+
+import re
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.examples import runs as example_runs
+from tests.examples.ranks import ONE_LAYER, RUNS
+from tests.examples.runs import checkpoint, interrupt, launch, metrics, train_in_process, train_tiny
+
+in_a_folder_with_text, shrink, train = example_runs.in_a_folder_with_text, example_runs.shrink, example_runs.train
+refused = example_runs.refused
+
+
+def assert_same_within_rounding(folder, other):
+    rows, expected = metrics(folder), metrics(other)
+    assert [row.pop("expert_load") for row in rows] == [row.pop("expert_load") for row in expected]
+    torch.testing.assert_close(rows, expected, rtol=0, atol=1e-4)
+    state, expected = checkpoint(folder), checkpoint(other)
+    assert state.keys() == expected.keys()
+    # Adam divides a gradient by its own size, which magnifies the rounding of the smallest.
+    torch.testing.assert_close(state["model"], expected["model"], rtol=0, atol=5e-4)
+    # It also hides a wrong scale of them all, which its moments show.
+    moments = ([optimizer["state"] for optimizer in each["optimizers"]] for each in (state, expected))
+    torch.testing.assert_close(*moments, rtol=1e-3, atol=1e-5)
+
+
+@pytest.fixture(autouse=True)
+def _no_drawing(monkeypatch):
+    example_runs.no_drawing(monkeypatch)
+
+
+def test_two_ranks_make_the_run_of_one_process_and_end_together():
+    process = launch("--steps 100000 --batch-size 3 --out two", ranks=2)
+    out, err = interrupt(process, "two", signal.SIGTERM)
+    assert out.count("Ranks: 2") == out.count("Model:") == out.count("--resume --out two") == 1, out + err
+    assert checkpoint("two")["history"] == metrics("two")
+    steps = len(metrics("two")) + 1
+    train_in_process(f"--steps {steps} --batch-size 3 --out two --resume")
+    train_in_process(f"--steps {steps} --batch-size 3 --out one")
+    assert_same_within_rounding("two", "one")
+
+
+def test_odd_shares_compiling_and_one_ranks_troubles(shrink):
+    shrink(**ONE_LAYER)
+    train_in_process("--steps 2 --batch-size 3 --out resumed")
+    with launch("", ranks=2, script="tests/examples/ranks.py") as process:
+        try:
+            for name, flags in RUNS.items():
+                train_in_process(f"{re.sub('--resume|--compile', '', flags)} --out {name}-alone")
+            err = process.communicate(timeout=400)[1]
+        finally:
+            process.kill()
+    reports = [path.read_text() for path in Path().glob("rank?.txt")]
+    assert reports == ["[0, 0, 0, 0, 130], 1 graph"] * 2, err
+    for name in RUNS:
+        assert_same_within_rounding(name, f"{name}-alone")
+    assert len(metrics("stopped")) == len(checkpoint("stopped")["history"]) == 3
+
+    assert process.returncode != 0
+    assert err.count("error: ") == err.count("error: the device is out of memory") == 1, err
+    assert "SIGKILL" not in err
+    assert len(checkpoint("failed")["history"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "local_size", "outcome"),
+    [
+        ("cuda", 2, "cuda:1"),
+        ("cuda:0", 1, "cuda:0"),
+        ("cuda", 3, "expected a cuda device for each of this machine's 3 ranks, got 2"),
+        ("cuda:1", 2, "each rank takes its own device"),
+    ],
+)
+def test_each_rank_needs_a_device_of_its_own(monkeypatch, name, local_size, outcome):
+    from tiny.ranks import own_device
+
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+    try:
+        assert own_device(torch.device(name), local_size - 1, local_size) == torch.device(outcome)
+    except train_tiny.UserError as error:
+        assert outcome in str(error)
+
+
+def test_host_tables_are_refused_on_several_ranks(refused, monkeypatch):
+    ranks = train_tiny.Ranks(size=2)
+    monkeypatch.setattr("tiny.ranks.Ranks", lambda: ranks)
+    refused("--host-tables", "--host-tables: DistributedDataParallel cannot")
