@@ -10,7 +10,7 @@ import torch
 from benchmarks import large_tables, networks
 from benchmarks.grids import int4, topk
 from benchmarks.workload import FORWARD, GRAPH, STEP, TRAINING, Workload
-from nnkit.ops._kernel import IMPLEMENTED
+from nnkit.backend import IMPLEMENTED
 from tests.cases import CASES
 
 HEADLINES = ("mhc_block", "mhc_stack", "engram_gate", "sinkhorn_update")

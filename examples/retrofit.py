@@ -43,20 +43,20 @@ def run(flags: argparse.Namespace) -> None:
 
     # 2. Add mHC and Engram to a copy, and prove that it still computes the same.
     model = copy.deepcopy(pretrained).to(flags.device)
-    probe = data.held_out[:1, :-1].to(flags.device)
+    tokens = data.held_out[:1, :-1].to(flags.device)
     with torch.no_grad():
-        expected = model(probe, use_cache=False).logits
+        expected = model(tokens, use_cache=False).logits
     torch.manual_seed(flags.seed)
     merged = token_map(tokenizer, config.vocab_size)
     new = retrofit(
         model, merged, streams=flags.streams, engram_layer=flags.engram_layer, table_size=flags.engram_table_size
     )
     print(report.describe_additions(model, new, merged))
-    check_logits(model, probe, expected)
+    check_logits(model, tokens, expected)
 
     # 3. Fine-tune it.
     retrofitted = fine_tune(model, new, data, flags, "with mHC and Engram")
-    print(report.describe_use(model, probe), flush=True)
+    print(report.describe_use(model, tokens), flush=True)
     del model, new
 
     # 4. Fine-tune the original in the same way, and compare.
@@ -74,12 +74,12 @@ def token_map(tokenizer: Any, vocab_size: int) -> Tensor | None:
 
 
 @torch.no_grad()
-def check_logits(model: Any, probe: Tensor, expected: Tensor) -> None:
+def check_logits(model: Any, tokens: Tensor, expected: Tensor) -> None:
     if not expected.isfinite().all():
         raise UserError("--model: the pretrained model's logits are not finite")
     refusal = f"--model: {model.config.model_type} is not supported"
     try:
-        difference = (model(probe).logits - expected).abs().max().item()
+        difference = (model(tokens).logits - expected).abs().max().item()
     except (TypeError, AttributeError, LookupError) as error:
         raise UserError(f"{refusal}: it calls its layers in an unknown way ({error})") from None
     limit = TOLERANCE * (expected.amax(-1) - expected.amin(-1)).max().item()

@@ -152,7 +152,7 @@ class Trainer:
         """A piece of the held-out text, and the model's continuation of it."""
         prompt = self.corpus.held_out[: min(PROMPT_BYTES, self.settings.seq_len)].long()
         sampler = nnkit.TopKSampler(top_k=10, temperature=0.8)
-        graph = graphs.obstacle(self.settings, self.device) is None
+        graph = graphs.why_not(self.settings, self.device) is None
         with self._evaluating():
             decoder = Decoder(self.model, sampler, seed=self.settings.seed, graph=graph)
             continuation = decoder.generate(prompt.unsqueeze(0), length)[0]
@@ -243,8 +243,8 @@ def start(flags: argparse.Namespace, ranks: Ranks, held: contextlib.ExitStack) -
         raise UserError("--host-tables: DistributedDataParallel cannot average their sparse gradients; use one rank")
     if flags.graph and ranks.launched:
         raise UserError("--graph: the ranks' exchanges are not captured; start without torchrun")
-    if flags.graph and (obstacle := graphs.obstacle(settings, flags.device)):
-        raise UserError(f"--graph: {obstacle}")
+    if flags.graph and (reason := graphs.why_not(settings, flags.device)):
+        raise UserError(f"--graph: {reason}")
     flags.device = ranks.connect(flags.device)
     backend = nnkit.backend_for(flags.device)
 

@@ -2,7 +2,7 @@
 
 from nnkit import distributed, functional, integrations, ops
 from nnkit.backend import backend_for, get_backend, set_backend, use_backend
-from nnkit.functional.hash import engram_offsets
+from nnkit.functional.engram.hash import engram_offsets
 from nnkit.modules.activation import SwiGLU
 from nnkit.modules.amax_gain import amax_gain
 from nnkit.modules.balance import ExpertLoad, balance_experts

@@ -3,24 +3,26 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import ParamSpec, TypeVar
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
-from nnkit._obstacles import tilelang_obstacle, triton_obstacle
+from nnkit._requirements import why_not_tilelang, why_not_triton
+from nnkit._torch import constant_to_compile, in_forward_mode, is_transformed
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-_KERNEL_BACKENDS = ("triton", "tilelang")
-_BACKENDS = ("auto", "eager", *_KERNEL_BACKENDS)
+KERNEL_BACKENDS = ("triton", "tilelang")
+BACKENDS = ("auto", "eager", *KERNEL_BACKENDS)
+# The kernel backends of each op that has any.
+IMPLEMENTED: dict[str, tuple[str, ...]] = {}
+# What TileLang's kernels decline on a CPU. Its C has no bfloat16.
+_CPU_LACKS = (torch.bfloat16, torch.float16)
 _NOT_OPTED_IN = "its kernels have never run on an NPU. Try `python -m nnkit check`, then set NNKIT_NPU_KERNELS=1"
 
 
 def _checked(name: str, source: str) -> str:
-    if name not in _BACKENDS:
-        raise ValueError(f"{source}: expected one of {', '.join(_BACKENDS)}, got {name!r}")
+    if name not in BACKENDS:
+        raise ValueError(f"{source}: expected one of {', '.join(BACKENDS)}, got {name!r}")
     return name
 
 
@@ -38,12 +40,12 @@ class _Setting:
     npu_kernels = _switched_on("NNKIT_NPU_KERNELS")
 
 
-_setting = _Setting()
+setting = _Setting()
 
 
 def get_backend() -> str:
     """The current setting: "auto", "eager", "triton" or "tilelang"."""
-    return _setting.name
+    return setting.name
 
 
 def set_backend(name: str) -> None:
@@ -52,7 +54,7 @@ def set_backend(name: str) -> None:
     "auto" takes a kernel that accepts the inputs, else the eager definition. A named kernel
     backend raises where it cannot run.
     """
-    _setting.name = _checked(name, "backend")
+    setting.name = _checked(name, "backend")
 
 
 @contextlib.contextmanager
@@ -74,57 +76,67 @@ def backend_for(device: torch.device | str) -> str:
 
     Raises ValueError where a named backend cannot run.
     """
-    return _select("its ops", _KERNEL_BACKENDS, torch.device(device), None)
+    return _choose("its ops", KERNEL_BACKENDS, torch.device(device), None)
 
 
-def _candidate(device_type: str) -> str:
+def select(op: str, tensors: Sequence[Tensor], limit: str | None = None, triton_only: str | None = None) -> str:
+    """The backend for one call of `op`, on the device of the first of its `tensors`.
+
+    `limit` is the reason, if there is one, why the kernels decline this call. `triton_only` names a part of
+    the call that TileLang lacks.
+    """
+    device, dtypes = tensors[0].device, [tensor.dtype for tensor in tensors]
+    if in_forward_mode():
+        limit = "the kernels have no forward-mode derivative"
+    elif is_transformed():
+        limit = "the kernels do not run under torch.func or torch.jit.trace"
+    elif torch.float64 in dtypes:
+        limit = "the kernels take bfloat16, float16 and float32, got float64"
+    elif limit is None and candidate(device.type) == "tilelang":
+        if triton_only is not None:
+            limit = f"there is no tilelang kernel for {triton_only}"
+        elif device.type == "cpu" and any(dtype in _CPU_LACKS for dtype in dtypes):
+            limit = "on a CPU the kernels take float32, got 16-bit floats"
+    return _choose(op, IMPLEMENTED[op], device, limit)
+
+
+def candidate(device_type: str) -> str:
     """The backend that the setting tries first on a device."""
-    if _setting.name != "auto":
-        return _setting.name
+    if setting.name != "auto":
+        return setting.name
     return "eager" if device_type in ("cpu", "meta") else "tilelang" if device_type == "npu" else "triton"
 
 
-def _obstacle(backend: str, implemented: Sequence[str], device: torch.device, limit: str | None) -> str | None:
+def why_not(backend: str, implemented: Sequence[str], device: torch.device, limit: str | None) -> str | None:
     """Why a kernel backend will not run an op, or None."""
-    if backend == "tilelang" and _setting.name == "auto" and not _setting.npu_kernels:
+    if backend == "tilelang" and setting.name == "auto" and not setting.npu_kernels:
         return _NOT_OPTED_IN
     if backend not in implemented:
         return f"there is no {backend} kernel"
-    return _device_obstacle(backend, device.type, device.index) or limit
+    return why_not_on(backend, device.type, device.index) or limit
 
 
-def _select(op: str, implemented: Sequence[str], device: torch.device, limit: str | None) -> str:
-    """The backend that runs `op`. `limit` names a limit of the kernels that the inputs exceed, if any."""
-    backend = _candidate(device.type)
-    reason = None if backend == "eager" else _obstacle(backend, implemented, device, limit)
+def _choose(op: str, implemented: Sequence[str], device: torch.device, limit: str | None) -> str:
+    backend = candidate(device.type)
+    reason = None if backend == "eager" else why_not(backend, implemented, device, limit)
     if reason is None:
         return backend
-    if _setting.name != "auto":
+    if setting.name != "auto":
         raise ValueError(f"backend {backend!r} cannot run {op}: {reason}")
     _warn_once(f"nnkit runs {'every op' if reason == _NOT_OPTED_IN else op} on the slower eager backend: {reason}")
     return "eager"
 
 
-def _untraced(function: Callable[P, R]) -> Callable[P, R]:
-    """Make torch.compile call `function` as it traces, and keep the result.
-
-    This is all that `torch.compiler.assume_constant_result` does, but calling that imports the
-    compiler, and Triton with it.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
-
-
-@_untraced
-def _device_obstacle(backend: str, device_type: str, index: int | None) -> str | None:
-    return (triton_obstacle if backend == "triton" else tilelang_obstacle)(device_type, index)
+@constant_to_compile
+def why_not_on(backend: str, device_type: str, index: int | None) -> str | None:
+    return (why_not_triton if backend == "triton" else why_not_tilelang)(device_type, index)
 
 
 _warned: set[str] = set()
 
 
-@_untraced
+@constant_to_compile
 def _warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=5)
+        warnings.warn(message, RuntimeWarning, stacklevel=6)

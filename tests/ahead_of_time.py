@@ -3,6 +3,7 @@
     python -m tests.ahead_of_time sm_90
 
 It runs the real launchers on meta tensors with a stand-in driver, so it compiles what a GPU would get.
+Each direct launch is checked against Triton's own choice of the compiled kernel.
 `--quick` leaves out the variants that are longest to compile.
 """
 
@@ -19,20 +20,23 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import nnkit
-from nnkit.kernels.triton import launch
-from nnkit.ops import experts, sinkhorn, sinkhorn_sparse
-from nnkit.ops._kernel import IMPLEMENTED
+from nnkit.backend import IMPLEMENTED
+from nnkit.kernels.triton import launch, tiles
+from nnkit.ops.moe import experts
+from nnkit.ops.sinkhorn import sparse_update
+from nnkit.ops.sinkhorn.finalize import descend
+from nnkit.ops.sinkhorn.step import step
 from tests.cases import CASES
 from tests.cases.case import Maker, Shape
 from tests.harness import leaves, map_tensors, prepare, tensors_in
 
 # sm_80's limit is that of sm_86 and sm_89, which get the same tiles.
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), launch.Hardware(108, roomy=False, has_tf32=True), 99 * 1024),
-    "sm_90": (GPUTarget("cuda", 90, 32), launch.Hardware(132, roomy=True, has_tf32=True), 227 * 1024),
-    "sm_100": (GPUTarget("cuda", 100, 32), launch.Hardware(148, roomy=True, has_tf32=True), 227 * 1024),
-    "sm_120": (GPUTarget("cuda", 120, 32), launch.Hardware(170, roomy=False, has_tf32=True), 99 * 1024),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), launch.Hardware(304, roomy=False, has_tf32=False), 64 * 1024),
+    "sm_80": (GPUTarget("cuda", 80, 32), tiles.Hardware(108, False, has_tf32=True), 99 * 1024),
+    "sm_90": (GPUTarget("cuda", 90, 32), tiles.Hardware(132, True, has_tf32=True), 227 * 1024),
+    "sm_100": (GPUTarget("cuda", 100, 32), tiles.Hardware(148, True, has_tf32=True), 227 * 1024),
+    "sm_120": (GPUTarget("cuda", 120, 32), tiles.Hardware(170, False, has_tf32=True), 99 * 1024),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), tiles.Hardware(304, False, has_tf32=False), 64 * 1024),
 }
 
 
@@ -43,14 +47,23 @@ def compile_instead_of_launching(name):
         get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
-    launch.hardware = lambda device: hardware
-    nnkit.backend._device_obstacle = lambda *_: None
+    tiles.hardware = lambda device: hardware
+    nnkit.backend.why_not_on = lambda *_: None
+    launch.current_gpu, launch.raw_stream = driver.get_current_device, driver.get_current_stream
     nnkit.set_backend("triton")
     compiled, run = {}, triton.JITFunction.run
 
     def warm_up(self, *args, grid, warmup, **kwargs):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
+        options = {name: value for name, value in kwargs.items() if name not in self.arg_names}
+
+        def launch_directly(*arguments):
+            assert run(self, *arguments[9:], grid=grid, warmup=True, **options) is kernel, (
+                f"{kernel.name}: wrong variant"
+            )
+
+        return SimpleNamespace(run=launch_directly, function=None, packed_metadata=None)
 
     triton.JITFunction.run = warm_up
     return compiled
@@ -82,8 +95,8 @@ def trace_experts_under_autocast(tokens):
     """bfloat16 products with float32 matrices, whose gradients need the most shared memory."""
     x, indices = torch.empty(tokens, 2048, dtype=torch.bfloat16, device="meta"), torch.empty(tokens, 8, device="meta")
     inputs = (x, indices.new_empty(2, 1536, 2048), indices.new_empty(2, 2048, 768), indices.long(), indices)
-    out, pre = experts._experts_forward("triton", *inputs, None, True)
-    experts._experts_backward("triton", out, *inputs, pre, None, [True] * 4)
+    out, pre = experts.experts_forward("triton", *inputs, None, True)
+    experts.experts_backward("triton", out, *inputs, pre, None, [True] * 4)
 
 
 def trace_large_tables(count):
@@ -92,11 +105,11 @@ def trace_large_tables(count):
     ids, rows, table, scale = (each.to("meta") for each in (ids, rows, table, torch.empty(256)))
     nnkit.Engram(8, 999, row_width=256, fp8=True, device="meta").embed(ids)
     row_scale, flags = rows.new_empty(count), (rows.new_empty((), dtype=torch.bool), rows.new_empty(()))
-    sinkhorn_sparse._advance_rows("triton", rows, row_scale, table, *flags, 0.9, True, 1e-20, ids, table.new_empty(999))
-    sinkhorn.step("triton", table, row_scale, scale, 1e-20, ids)
+    sparse_update.advance_rows("triton", rows, row_scale, table, *flags, 0.9, True, 1e-20, ids, table.new_empty(999))
+    step("triton", table, row_scale, scale, 1e-20, ids)
     for weight in (table.bfloat16(), table.half()):
         rule = (scale, 1e-20, 1.0, weight, table.new_empty(()), 0.0, ids.new_empty(()))
-        sinkhorn.descend("triton", table, row_scale, *rule, ids, ids)
+        descend("triton", table, row_scale, *rule, ids, ids)
 
 
 def main(name, extremes):

@@ -16,6 +16,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import nnkit
 from nnkit._diagnose import trial
+from nnkit.ops import _entry
 from tests import tilelang_runs
 
 HAS_GPU = torch.cuda.is_available()
@@ -142,6 +143,8 @@ def _isolate(request):
     if marks & {"gpu", "large"} and not HAS_GPU:
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)
+    # A test may change what the choice of backend assumes to be fixed.
+    _entry._chosen.clear()
     if "large" not in marks:
         yield
         return

@@ -6,7 +6,7 @@ import torch
 from nnkit._diagnose.accuracy import FLOAT32_FLOOR, TF32_FLOOR, against_eager
 from nnkit._diagnose.cases.quant import quantizes
 from nnkit._diagnose.trial import deviations, in_float64, leaves, map_tensors, prepare, run, tensors_in, upstream
-from nnkit.ops._kernel import IMPLEMENTED
+from nnkit.backend import IMPLEMENTED
 from tests.cases import CASES
 from tests.cases.case import Maker
 

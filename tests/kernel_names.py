@@ -11,7 +11,6 @@ def found(backend, pattern):
 
 
 KERNEL_NAMES = {
-    # Kernels, unlike device functions, keep their counts from being specialised.
-    "triton": found("triton", r"@triton\.jit\([^)]*\)\ndef (\w+)"),
+    "triton": found("triton", r"@jit_kernel\([^)]*\)\ndef (\w+)"),
     "tilelang": found("tilelang", r"run(?:_over_columns)?\(\s*(_\w+),"),
 }

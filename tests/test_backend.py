@@ -12,7 +12,7 @@ import torch
 import nnkit
 from nnkit import backend as selection
 from nnkit import ops
-from nnkit._obstacles import tilelang_obstacle
+from nnkit._requirements import why_not_tilelang
 
 
 def run_python(code, **environment):
@@ -98,4 +98,4 @@ def test_tilelang_says_what_it_lacks(version, compiler, reason, monkeypatch):
     pytest.importorskip("tilelang")
     monkeypatch.setattr(importlib.metadata, "version", installed)
     monkeypatch.setattr("tilelang.contrib.cc.get_cplus_compiler", lambda: compiler)
-    assert reason in tilelang_obstacle.__wrapped__("cpu", None)
+    assert reason in why_not_tilelang.__wrapped__("cpu", None)

@@ -14,7 +14,7 @@ from nnkit import backend as selection
 from nnkit._diagnose.case import TOKENS, Maker
 from nnkit._diagnose.cases import CASES
 from nnkit._diagnose.command import main
-from nnkit.ops._kernel import IMPLEMENTED
+from nnkit.backend import IMPLEMENTED
 from tests.test_backend import run_python
 
 
@@ -49,10 +49,16 @@ def choices(text):
 
 
 def spoil(monkeypatch, launch, damage):
-    """Has `damage` replace the result of a real kernel."""
-    module, name = f"nnkit.ops.{launch}".rsplit(".", 1)
-    real = getattr(importlib.import_module(module), name)
-    monkeypatch.setattr(f"{module}.{name}", lambda *arguments: damage(real(*arguments)))
+    """Has `damage` replace what a real kernel writes last, or with no file named, what an op returns."""
+    file, _, name = launch.rpartition(".")
+    owner = importlib.import_module(f"nnkit.kernels.triton.{file}") if file else nnkit.ops
+    real = getattr(owner, name)
+
+    def launcher(*arguments):
+        real(*arguments)
+        arguments[-1].copy_(damage(arguments[-1]))
+
+    monkeypatch.setattr(owner, name, launcher if file else lambda **arguments: damage(real(**arguments)))
 
 
 def last_element(change):
@@ -109,16 +115,21 @@ def test_right_kernels_pass(check):
 @pytest.mark.parametrize(
     ("op", "launch", "damage", "said"),
     [
-        ("gelu_fast", "activation._gelu_fast", lambda out: out * 1.02, "output 0"),
-        ("gelu_fast", "activation._gelu_fast_backward", lambda grad: grad * 1.02, "gradient of x"),
-        ("gelu_fast", "activation._gelu_fast", last_element(lambda _: torch.nan), "output 0"),
-        ("gelu_fast", "activation._gelu_fast", last_element(lambda value: value + 0.25), "output 0, largest"),
-        ("gelu_fast", "activation._gelu_fast_backward", last_unwritten, "gradient of x"),
-        ("gelu_fast", "activation._gelu_fast", lambda out: out.half(), "output 0: expected"),
-        ("gelu_fast", "activation._gelu_fast", crash, "crashed in ops/activation.py:"),
-        ("topk_gate", "routing._topk_gate", last_element(lambda index: index + 1), "output 0, unequal"),
-        ("topk_gate", "routing._topk_gate", last_unwritten, "output 0, unequal"),
-        ("quantize", "quant._quantize", lambda out: (last_element(lambda code: code ^ 4)(out[0]), out[1]), "data"),
+        ("gelu_fast", "activation.gelu_fast.gelu_fast_forward", lambda out: out * 1.02, "output 0"),
+        ("gelu_fast", "activation.gelu_fast.gelu_fast_backward", lambda grad: grad * 1.02, "gradient of x"),
+        ("gelu_fast", "activation.gelu_fast.gelu_fast_forward", last_element(lambda _: torch.nan), "output 0"),
+        (
+            "gelu_fast",
+            "activation.gelu_fast.gelu_fast_forward",
+            last_element(lambda value: value + 0.25),
+            "output 0, largest",
+        ),
+        ("gelu_fast", "activation.gelu_fast.gelu_fast_backward", last_unwritten, "gradient of x"),
+        ("gelu_fast", "gelu_fast", lambda out: out.half(), "output 0: expected"),
+        ("gelu_fast", "activation.gelu_fast.gelu_fast_forward", crash, "crashed in ops/_kernel.py:"),
+        ("topk_gate", "moe.topk_gate.topk_gate_forward", last_element(lambda index: index + 1), "output 0, unequal"),
+        ("topk_gate", "moe.topk_gate.topk_gate_forward", last_unwritten, "output 0, unequal"),
+        ("quantize", "quantize", lambda out: (last_element(lambda code: code ^ 4)(out[0]), out[1]), "data"),
     ],
     ids=["value", "gradient", "nan", "tail", "unwritten", "dtype", "exception", "index", "unwritten-index", "code"],
 )
@@ -130,7 +141,7 @@ def test_a_wrong_kernel_fails_and_the_run_goes_on(check, monkeypatch, op, launch
 
 
 def test_a_declined_op_neither_passes_nor_fails(check, monkeypatch):
-    monkeypatch.setattr("nnkit.ops.mhc.mixing.stream_limit", lambda *sizes: "too wide: by far")
+    monkeypatch.setattr("nnkit.ops.mhc.expand.stream_limit", lambda *sizes: "too wide: by far")
     status, _, results = check("mhc_expand", "normalize_weight")
     assert (status, results) == (0, {"mhc_expand": "declined: too wide: by far", "normalize_weight": "ok"})
     assert check("mhc_expand")[0] == check("pack_int4")[0] == 2
@@ -141,7 +152,7 @@ def test_a_dead_device_is_not_blamed_on_later_ops(check, monkeypatch):
         monkeypatch.setattr(torch, "ones", lambda *_, **__: crash(None))
         crash(result)
 
-    spoil(monkeypatch, "routing._topk_gate", kill)
+    spoil(monkeypatch, "moe.topk_gate.topk_gate_forward", kill)
     status, text, results = check("topk_gate", "normalize_weight", "sample")
     assert (status, list(results)) == (1, ["topk_gate"])
     assert "again with --ops normalize_weight TopKSampler\n" in text and text.endswith("1 FAILED, 2 not run\n")
@@ -177,13 +188,13 @@ def test_options_may_stand_before_check(command):
 
 
 def test_a_cpu_without_kernels_says_what_to_do(command, monkeypatch):
-    monkeypatch.setattr(selection, "_device_obstacle", lambda backend, *_: f"install {backend}")
+    monkeypatch.setattr(selection, "why_not_on", lambda backend, *_: f"install {backend}")
     status, text = command("check", "--device", "cpu")
     assert status == 2 and "install tilelang" in text and "install triton" in text
 
 
 def test_a_broken_package_is_named(command, monkeypatch):
-    monkeypatch.setattr(selection, "_device_obstacle", lambda *_: importlib.import_module("libcuda"))
+    monkeypatch.setattr(selection, "why_not_on", lambda *_: importlib.import_module("libcuda"))
     status, text = command("--device", "cpu", "--backend", "triton")
     assert status == 0 and "triton is broken: ModuleNotFoundError" in choices(text)["topk"]
     status, text = command("check", "--device", "cpu", "--backend", "triton")

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import nnkit
-from nnkit.ops._kernel import IMPLEMENTED
+from nnkit.backend import IMPLEMENTED
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "nnkit/kernels/README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from nnkit.ops._kernel import IMPLEMENTED
+from nnkit.backend import IMPLEMENTED
 from tests.harness import map_tensors
 
 NARROW = (torch.bfloat16, torch.float16)

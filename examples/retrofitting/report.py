@@ -31,7 +31,7 @@ def describe_additions(model: nn.Module, new: list[nn.Parameter], token_map: Ten
 
 
 @torch.no_grad()
-def describe_use(model: nn.Module, probe: Tensor) -> str:
+def describe_use(model: nn.Module, tokens: Tensor) -> str:
     """Both figures start at 0, and stay there unless the new parameters train."""
     shares = {}
 
@@ -49,7 +49,7 @@ def describe_use(model: nn.Module, probe: Tensor) -> str:
         _find(model, nnkit.MHCStack).register_forward_hook(after_stack),
         _find(model, nnkit.Engram).register_forward_hook(after_engram),
     ):
-        model(probe)
+        model(tokens)
     return (
         f"After fine-tuning: the last streams differ from their mean by {shares['streams']:.2%}, "
         f"and Engram changes its streams by {shares['engram']:.2%}"

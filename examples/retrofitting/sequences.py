@@ -32,9 +32,9 @@ class Sequences:
             raise UserError(f"--model: its tokenizer gives the id {ids.max()}, past its {vocab_size} embeddings")
 
         sequences = ids[: count * length].view(count, length)
-        border = max(int(count * (1 - HELD_OUT_SHARE)), flags.batch_size)
-        self.training = sequences[:border]
-        self.held_out = _unseen(sequences[border:], self.training, flags.eval_sequences)
+        split = max(int(count * (1 - HELD_OUT_SHARE)), flags.batch_size)
+        self.training = sequences[:split]
+        self.held_out = _unseen(sequences[split:], self.training, flags.eval_sequences)
         # A model whose tokenizer starts every text with a marker does badly without it.
         if tokenizer(text[:100]).input_ids[:1] == [tokenizer.bos_token_id]:
             self.training[:, 0] = self.held_out[:, 0] = tokenizer.bos_token_id

@@ -13,7 +13,7 @@ from tiny.settings import Settings
 Result = TypeVar("Result")
 
 
-def obstacle(settings: Settings, device: torch.device) -> str | None:
+def why_not(settings: Settings, device: torch.device) -> str | None:
     """Why the model cannot be captured, or None if it can. A graph never lets the host wait."""
     if device.type != "cuda":
         return f"expected a CUDA device, got {device}"

@@ -17,7 +17,7 @@ from nnkit._diagnose.accuracy import Deviation
 from nnkit._diagnose.case import TOKENS, Case, Maker
 from nnkit._diagnose.devices import Refusal, fault_of
 from nnkit._diagnose.text import field, one_line, say
-from nnkit.ops._kernel import IMPLEMENTED
+from nnkit.backend import IMPLEMENTED
 
 _PACKAGE = Path(__file__).parents[1]
 _SUBJECT, _FIGURES = "{:<26}{:<10}{:<9}", "{:>9}{:>10}  "
@@ -37,28 +37,28 @@ class Outcome(NamedTuple):
 
 def default_backend(device: torch.device) -> str:
     """The kernel backend that the setting names, or else the one for the device, opted into or not."""
-    if selection.get_backend() in selection._KERNEL_BACKENDS:
+    if selection.get_backend() in selection.KERNEL_BACKENDS:
         return selection.get_backend()
     if device.type in ("cuda", "npu"):
         return "triton" if device.type == "cuda" else "tilelang"
     if device.type != "cpu":
         raise Refusal(f"no kernels run on {device.type}. --backend eager checks the definitions there")
-    obstacles = {name: _device_obstacle(name, device) for name in ("tilelang", "triton")}
-    for name, obstacle in obstacles.items():
-        if obstacle is None:
+    refusals = {name: _why_not(name, device) for name in ("tilelang", "triton")}
+    for name, reason in refusals.items():
+        if reason is None:
             return name
-    reasons = ". ".join(f"{name}: {obstacle}" for name, obstacle in obstacles.items())
+    reasons = ". ".join(f"{name}: {reason}" for name, reason in refusals.items())
     raise Refusal(f"no kernels run on this CPU. Name an accelerator with --device, or mend one of these. {reasons}")
 
 
-def _device_obstacle(backend: str, device: torch.device) -> str | None:
+def _why_not(backend: str, device: torch.device) -> str | None:
     try:
-        obstacle = selection._device_obstacle(backend, device.type, device.index)
-        if obstacle is None:
+        reason = selection.why_not_on(backend, device.type, device.index)
+        if reason is None:
             importlib.import_module(backend)
     except Exception as error:
         return f"it does not load: {one_line(error)}"
-    return obstacle
+    return reason
 
 
 def _measure(row: Row, backend: str, device: torch.device) -> Deviation:
@@ -126,8 +126,8 @@ def check(
         field("no kernel", " ".join(case.label for case in lacking))
     if not rows:
         raise Refusal(f"nothing to check: {backend} has no kernel for these ops")
-    if backend != "eager" and (obstacle := _device_obstacle(backend, device)):
-        raise Refusal(f"nothing to check: {backend} cannot run on {device}: {obstacle}")
+    if backend != "eager" and (reason := _why_not(backend, device)):
+        raise Refusal(f"nothing to check: {backend} cannot run on {device}: {reason}")
     # These would announce each compilation, and each masked lane's division by 0, in the middle of a row.
     logging.getLogger("tilelang").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")

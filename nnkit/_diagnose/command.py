@@ -28,7 +28,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     # Without defaults, so that the subcommand does not undo what stands before it.
     shared = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     shared.add_argument("--device", help="such as cuda:1, npu or cpu (default: the accelerator, else cpu)")
-    shared.add_argument("--backend", choices=backend._BACKENDS, help="in place of NNKIT_BACKEND")
+    shared.add_argument("--backend", choices=backend.BACKENDS, help="in place of NNKIT_BACKEND")
     about = "Print the versions, the device and the backend that each op would get."
     parser = argparse.ArgumentParser("python -m nnkit", description=about, parents=[shared], allow_abbrev=False)
     about = "Run a backend's ops against their definitions: by default, the device's kernels."

@@ -7,22 +7,22 @@ import torch
 from nnkit import backend
 from nnkit._diagnose.cases import CASES
 from nnkit._diagnose.text import field, one_line, say
-from nnkit.ops._kernel import IMPLEMENTED
+from nnkit.backend import IMPLEMENTED
 
 
 def _choice(op: str, device: torch.device) -> tuple[str, str]:
-    setting, candidate = backend.get_backend(), backend._candidate(device.type)
+    setting, candidate = backend.get_backend(), backend.candidate(device.type)
     if candidate == "eager":
         return "eager", "it is the setting" if setting == "eager" else "auto is eager on a CPU"
     if op not in IMPLEMENTED:
         return "eager", "no backend has a kernel"
     try:
-        obstacle = backend._obstacle(candidate, IMPLEMENTED[op], device, None)
+        reason = backend.why_not(candidate, IMPLEMENTED[op], device, None)
     except Exception as error:
         return "an error", f"{candidate} is broken: {one_line(error)}"
-    if obstacle is None:
+    if reason is None:
         return candidate, "for inputs within the kernels' limits"
-    return "eager" if setting == "auto" else "an error", f"{candidate} declines: {obstacle}"
+    return "eager" if setting == "auto" else "an error", f"{candidate} declines: {reason}"
 
 
 def show_choices(device: torch.device) -> None:

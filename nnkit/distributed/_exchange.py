@@ -9,10 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nnkit.functional import lookup as eager
-from nnkit.ops._kernel import first_order
-from nnkit.ops._limits import stream_limit
-from nnkit.ops.lookup import _sum_into_rows, select_lookup
+from nnkit._autograd import first_order
+from nnkit.functional.engram import lookup as eager
+from nnkit.ops.engram.lookup import row_backend, sum_into_rows
 
 
 class Route(NamedTuple):
@@ -57,23 +56,18 @@ def exchange(rows: Tensor, route: Route) -> Tensor:
     return _Exchange.apply(rows, route)
 
 
-def sum_backend(rows: Tensor) -> str:
-    """The backend that sums rows like these."""
-    return select_lookup(rows, limit=stream_limit(1, rows.shape[1]))
-
-
 def summed(backend: str, rows: Tensor, ids: Tensor, count: int) -> Tensor:
     """[count, width]: the sum of the rows that `ids` sends to each place, formed in float32."""
     if not len(rows):
         return rows.new_zeros(count, rows.shape[1])
-    return eager.sum_into_rows(rows, ids, count) if backend == "eager" else _sum_into_rows(backend, rows, ids, count)
+    return eager.sum_into_rows(rows, ids, count) if backend == "eager" else sum_into_rows(backend, rows, ids, count)
 
 
 class _Take(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, ids: Tensor) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.backend, ctx.count = sum_backend(rows), len(rows)
+        ctx.backend, ctx.count = row_backend(rows), len(rows)
         return rows.index_select(0, ids)
 
     @staticmethod
@@ -86,7 +80,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, ids: Tensor, count: int) -> Tensor:
         ctx.save_for_backward(ids)
-        return summed(sum_backend(rows), rows, ids, count)
+        return summed(row_backend(rows), rows, ids, count)
 
     @staticmethod
     @first_order

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from nnkit import ops
+from nnkit._autograd import first_order, needs_grad
+from nnkit._shards import local_part, rows_like, sum_over
+from nnkit._torch import disable_compile
 from nnkit.distributed._exchange import Route, exchange, sum_rows, swap_notes, take_rows
-from nnkit.functional.balance import add_counts
-from nnkit.functional.experts import check_moe_experts, product_dtype
-from nnkit.modules._shards import local_part, rows_like, sum_over
+from nnkit.functional.moe.balance import add_counts
+from nnkit.functional.moe.experts import check_moe_experts, product_dtype
 from nnkit.modules.moe import Experts
-from nnkit.ops._kernel import first_order, needs_grad
 
 
 class ShardedExperts(Experts):
@@ -20,7 +21,7 @@ class ShardedExperts(Experts):
 
     param_dtype: torch.dtype | None
 
-    @torch._disable_dynamo
+    @disable_compile
     def forward(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         matrices: list[Any] = [self.gate_up_proj, self.down_proj]
         with self._precision():

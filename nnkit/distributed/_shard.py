@@ -11,12 +11,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
 
+from nnkit import _checks as check
+from nnkit._shards import from_local, is_distributed
 from nnkit.distributed._experts import ShardedExperts
 from nnkit.distributed._table import ShardedTable
 from nnkit.distributed._units import is_callable, plan_units
-from nnkit.functional import _checks as check
 from nnkit.modules._engram_table import EngramTable
-from nnkit.modules._shards import from_local, is_distributed
 from nnkit.modules.engram import Engram
 from nnkit.modules.moe import Experts
 from nnkit.modules.router import Router

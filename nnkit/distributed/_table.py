@@ -6,13 +6,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nnkit.distributed._exchange import Route, exchange, sum_backend, summed, swap_notes, take_rows
-from nnkit.functional import _checks as check
-from nnkit.functional.lookup import list_rows
+from nnkit import _checks as check
+from nnkit._autograd import first_order
+from nnkit._shards import first_row, local_part, rows_like
+from nnkit._torch import disable_compile
+from nnkit.distributed._exchange import Route, exchange, summed, swap_notes, take_rows
+from nnkit.functional.engram.lookup import list_rows
 from nnkit.modules._engram_table import EngramTable
-from nnkit.modules._shards import first_row, local_part, rows_like
-from nnkit.ops._kernel import first_order
-from nnkit.ops.lookup import engram_lookup
+from nnkit.ops.engram.lookup import engram_lookup, row_backend
 
 
 class ShardedTable(EngramTable):
@@ -21,7 +22,7 @@ class ShardedTable(EngramTable):
     weight: Any
     param_dtype: torch.dtype | None
 
-    @torch._disable_dynamo
+    @disable_compile
     def forward(self, rows: Tensor) -> Tensor:
         check.tensor("rows", rows, (...,), dtypes=check.INDICES, device=self.weight.device)
         self._allow_wide_gradient()
@@ -67,7 +68,7 @@ class _OwnRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, ids: Tensor, sparse: bool, dtype: torch.dtype) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.table, ctx.sparse, ctx.backend = table, sparse, sum_backend(local_part(table))
+        ctx.table, ctx.sparse, ctx.backend = table, sparse, row_backend(local_part(table))
         return local_part(table).index_select(0, ids).to(dtype)
 
     @staticmethod

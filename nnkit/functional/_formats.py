@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from nnkit.functional._checks import FP8
+from nnkit._checks import FP8
 
 E4M3_MAX = 448.0
 E2M1_MAX = 6.0

@@ -7,14 +7,15 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from nnkit.functional._checks import FP8
-from nnkit.functional.lookup import SCALE_GROUP
+from nnkit._checks import FP8
+from nnkit._shards import first_row, is_distributed, local_part, normal_
+from nnkit._torch import disable_compile
+from nnkit.functional.engram.lookup import SCALE_GROUP
 from nnkit.modules._host_memory import can_pin, host_empty, pin
 from nnkit.modules._layer import Layer
 from nnkit.modules._projection import INIT_STD
-from nnkit.modules._shards import first_row, is_distributed, local_part, normal_
-from nnkit.ops.fetch import Fetch
-from nnkit.ops.lookup import engram_lookup
+from nnkit.ops.engram.fetch import Fetch
+from nnkit.ops.engram.lookup import engram_lookup
 
 # This batch's and the next one's.
 _MAX_PREFETCHES = 2
@@ -124,14 +125,14 @@ class EngramTable(Layer):
         if rows.device.type == "cuda" and self.weight.is_cpu:
             self._prefetch(rows)
 
-    @torch._disable_dynamo
+    @disable_compile
     def _prefetch(self, rows: Tensor) -> None:
         fetch = self._start_fetch(rows)
         # An earlier copy for the same buffer may be of ids that it no longer holds.
         others = [each for each in self._fetches if each.rows_stamp != fetch.rows_stamp]
         self._fetches = [*others, fetch][-_MAX_PREFETCHES:]
 
-    @torch._disable_dynamo
+    @disable_compile
     def _fetched(self, rows: Tensor) -> Tensor:
         ids = rows.unsqueeze(-1)
         self._fetches = [each for each in self._fetches if each.is_current(self.weight, self.scale)]

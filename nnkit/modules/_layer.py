@@ -6,12 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from nnkit.ops._callers import is_called_from
-
-
-def at_least_float32(dtype: torch.dtype | None) -> torch.dtype:
-    """The dtype for a tensor that must not drop below float32, in a module built with `dtype`."""
-    return torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
+from nnkit._precision import at_least_float32
+from nnkit._torch import is_called_from, tensor_slots, version
 
 
 class Layer(nn.Module):
@@ -22,7 +18,7 @@ class Layer(nn.Module):
     # Buffers that training never changes, and of which a mean is meaningless. See _wrappers.py.
     _constant_names: tuple[str, ...] = ()
     # The tensors that `to_empty` made, by name and version. One that has been written since has another version.
-    _emptied: tuple[tuple[str, int], ...] = ()
+    _emptied: tuple[tuple[str, int | None], ...] = ()
 
     def _initialise(self) -> None:
         raise NotImplementedError
@@ -34,7 +30,8 @@ class Layer(nn.Module):
         self._emptied = ()
 
     def _own_tensors(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in (self._parameters | self._buffers).items() if tensor is not None}
+        parameters, buffers = tensor_slots(self)
+        return {name: tensor for name, tensor in (parameters | buffers).items() if tensor is not None}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         kept = [tensor for name in self._float32_names if (tensor := getattr(self, name)) is not None]
@@ -45,7 +42,7 @@ class Layer(nn.Module):
             if converted.dtype == tensor.dtype:
                 return converted
             # `Module.type` casts integers too.
-            if not tensor.is_floating_point() and any(tensor is other for other in self._buffers.values()):
+            if not tensor.is_floating_point() and any(tensor is other for other in self.buffers(recurse=False)):
                 return tensor.to(converted.device)
             if converted.dtype.itemsize < 4 and any(tensor is other for other in kept):
                 return tensor.to(converted.device, torch.float32)
@@ -56,12 +53,12 @@ class Layer(nn.Module):
         self._emptied = tuple(entry for entry in self._versions() if entry[0] in empty)
         return self
 
-    def _versions(self) -> list[tuple[str, int]]:
+    def _versions(self) -> list[tuple[str, int | None]]:
         tensors = self._own_tensors().items()
-        return [(name, tensor._version) for name, tensor in tensors if not (tensor.is_meta or tensor.is_inference())]
+        return [(name, version(tensor)) for name, tensor in tensors if not (tensor.is_meta or tensor.is_inference())]
 
     def _still_empty(self) -> list[str]:
-        return [name for name, version in self._versions() if (name, version) in self._emptied]
+        return [name for name, count in self._versions() if (name, count) in self._emptied]
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy's tensors count their versions afresh.
@@ -108,5 +105,6 @@ class Layer(nn.Module):
         return [name for name, tensor in tensors if not (tensor.is_meta or hasattr(tensor, "_is_hf_initialized"))]
 
     def _swap_in(self, tensors: dict[str, Any]) -> None:
+        parameters, buffers = tensor_slots(self)
         for name, tensor in tensors.items():
-            (self._parameters if name in self._parameters else self._buffers)[name] = tensor
+            (parameters if name in parameters else buffers)[name] = tensor

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
+from nnkit._shards import laid_out_like, normal_
 from nnkit.modules._layer import Layer
-from nnkit.modules._shards import laid_out_like, normal_
 
 INIT_STD = 0.02
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from nnkit.functional.conv import TAPS
+from nnkit.functional.engram.conv import TAPS
 from nnkit.modules._layer import Layer
 from nnkit.modules.engram_cache import EngramCache, advance_cache
 from nnkit.modules.engram_gate import EngramGate
-from nnkit.ops.conv import engram_conv
+from nnkit.ops.engram.conv import engram_conv
 
 
 class ShortConv(Layer):

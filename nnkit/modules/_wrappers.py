@@ -13,8 +13,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
+from nnkit._shards import is_distributed
+from nnkit._torch import FSDP_CHILD, process_groups
 from nnkit.modules._layer import Layer
-from nnkit.modules._shards import is_distributed
 
 # A host table crosses to the other ranks by way of the device, this many bytes at a time.
 _PIECE = 2**26
@@ -25,9 +26,7 @@ _wrapper_of: weakref.WeakKeyDictionary[Layer, weakref.ref[nn.Module]] = weakref.
 def data_parallel_groups(layer: Layer) -> tuple[Any, ...]:
     """The process groups of the DistributedDataParallel or FullyShardedDataParallel around a layer, if there is one."""
     wrapper = _wrapper_of[layer]() if layer in _wrapper_of and torch.distributed.is_initialized() else None
-    # The second has both when it is hybrid.
-    groups = (getattr(wrapper, name, None) for name in ("process_group", "_inter_node_pg"))
-    return tuple(group for group in groups if group is not None)
+    return process_groups(wrapper)
 
 
 def note_wrapper(wrapper: nn.Module, model: nn.Module) -> None:
@@ -73,9 +72,9 @@ def _update_average(averaged: AveragedModel, model: nn.Module, *args: Any, **kwa
 
 
 def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if child is None or name not in ("module", "_fsdp_wrapped_module"):
+    if child is None or name not in ("module", FSDP_CHILD):
         return
-    if name == "_fsdp_wrapped_module":
+    if name == FSDP_CHILD:
         note_wrapper(parent, child)
     elif isinstance(parent, DistributedDataParallel):
         note_wrapper(parent, child)

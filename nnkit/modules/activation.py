@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from nnkit import ops
-from nnkit.functional.activation import check_limit
+from nnkit.functional.activation.silu_and_mul import check_limit
 
 
 class SwiGLU(nn.Module):

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nnkit.functional import _checks as check
-from nnkit.functional.balance import bias_direction
-from nnkit.modules._shards import sum_over
+from nnkit import _checks as check
+from nnkit._shards import sum_over
+from nnkit._torch import foreach_add_, foreach_copy_, foreach_zero_
+from nnkit.functional.moe.balance import bias_direction
 from nnkit.modules._wrappers import data_parallel_groups, note_wrapper
 from nnkit.modules.router import Router
 
@@ -82,7 +83,7 @@ def balance_experts(
         # Through `data`, as in counting: a compiled pass may have saved the tensor for its backward.
         pending = [routers[name].expert_counts.data for name in names]
         counts = torch.stack(pending)
-        torch._foreach_zero_(pending)
+        foreach_zero_(pending)
         biases, directions = [], []
         for name, own, direction in zip(names, counts, bias_direction(counts).float(), strict=True):
             loads[name] = ExpertLoad(own)
@@ -93,7 +94,7 @@ def balance_experts(
                 biases.append(bias)
                 directions.append(direction.to(bias.device))
         if biases and rate:
-            torch._foreach_add_(biases, directions, alpha=float(rate))
+            foreach_add_(biases, directions, alpha=float(rate))
     return {name: loads[name] for name in routers}
 
 
@@ -121,4 +122,4 @@ def _sum_counts(routers: list[Router], ranks: Any) -> None:
             torch.distributed.all_reduce(total, group=each)
         else:
             total = sum_over(total, each)
-    torch._foreach_copy_(pending, total.split([len(counts) for counts in pending]))
+    foreach_copy_(pending, total.split([len(counts) for counts in pending]))

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from nnkit.functional import _checks as check
-from nnkit.functional._precision import compute_dtype
-from nnkit.functional.hash import MAX_ROWS
-from nnkit.functional.lookup import SCALE_GROUP
+from nnkit import _checks as check
+from nnkit._precision import compute_dtype
+from nnkit.functional.engram.hash import MAX_ROWS
+from nnkit.functional.engram.lookup import SCALE_GROUP
 from nnkit.modules._engram_table import EngramTable, SparseTable
 from nnkit.modules._projection import Projection
 from nnkit.modules._short_conv import ShortConv

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nnkit.functional import _checks as check
+from nnkit import _checks as check
+from nnkit._torch import in_backward
 
 
 class EngramCache(NamedTuple):
@@ -39,7 +40,7 @@ def check_cache(
     check.tensor("cache.history", cache.history, (*batch, positions, features), dtypes=(dtype,), device=device)
     check.tensor("cache.document_ids", cache.document_ids, batch, dtypes=(torch.int64,), device=device)
     # Forward has advanced the cache by the time that checkpointing repeats it, during backward.
-    if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+    if not torch.compiler.is_compiling() and in_backward():
         raise ValueError("cache: expected None in checkpointed code, which would advance it twice, got a cache")
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from nnkit import _checks as check
 from nnkit import ops
-from nnkit.functional import _checks as check
 from nnkit.modules._layer import Layer
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from nnkit.functional import _checks as check
-from nnkit.functional.lookup import SCALE_GROUP, dequantize
+from nnkit import _checks as check
+from nnkit.functional.engram.lookup import SCALE_GROUP, dequantize
 from nnkit.modules.engram import Engram
 
 # Dequantising goes piece by piece, so that its float32 scratch is not table-sized.

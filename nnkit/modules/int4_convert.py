@@ -6,7 +6,8 @@ from typing import TypeGuard, TypeVar
 
 from torch import nn
 
-from nnkit.functional.int4 import GROUP_SIZE, check_int4_settings
+from nnkit._torch import has_forward_hooks
+from nnkit.functional.quant.int4_linear import GROUP_SIZE, check_int4_settings
 from nnkit.modules._projection import Projection
 from nnkit.modules.int4_linear import Int4Linear
 
@@ -62,5 +63,5 @@ def _convertible(model: nn.Module, skip: Iterable[str]) -> dict[str, nn.Linear]:
 
 def _is_plain_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     # Even a subclass that adds nothing can be a mark: nn.MultiheadAttention reads its out_proj and never calls it.
-    altered = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    altered = has_forward_hooks(module) or "forward" in vars(module)
     return type(module) in (nn.Linear, Projection) and not altered

@@ -5,13 +5,14 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from nnkit.functional import _checks as check
-from nnkit.functional.int4 import GROUP_SIZE, MAX_LINEAR_WIDTH, check_int4_settings, pack_int4
-from nnkit.modules._layer import Layer, at_least_float32
-from nnkit.ops._callers import is_called_from
-from nnkit.ops.int4 import int4_linear
+from nnkit import _checks as check
+from nnkit._precision import at_least_float32
+from nnkit._torch import is_called_from, tree_leaves
+from nnkit.functional.quant.int4_gemm import pack_int4
+from nnkit.functional.quant.int4_linear import GROUP_SIZE, MAX_LINEAR_WIDTH, check_int4_settings
+from nnkit.modules._layer import Layer
+from nnkit.ops.quant.int4_linear import int4_linear
 
 # The codes that a group's largest magnitude may be scaled to. Past 7 or −8 it is clipped, for finer steps elsewhere.
 _PEAK_CODES = (7.0, -8.0, 6.6, 6.8, 7.2, 7.4, -7.0, -7.2, -7.4, -7.6, -7.8, -8.2, -8.4, -8.6, -8.8, -9.0)

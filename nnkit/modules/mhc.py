@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nnkit import _checks as check
 from nnkit import ops
-from nnkit.functional import _checks as check
-from nnkit.modules._layer import Layer, at_least_float32
-from nnkit.modules._shards import laid_out_like, normal_
+from nnkit._precision import at_least_float32
+from nnkit._shards import laid_out_like, normal_
+from nnkit.modules._layer import Layer
 
 # σ(-20) and e⁻²⁰ are below float32's resolution at 1.
 _SATURATED_LOGIT = 20.0

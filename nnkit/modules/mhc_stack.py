@@ -1,4 +1,4 @@
-"""MHCStack: a run of mHC blocks, fused across their borders."""
+"""MHCStack: a run of mHC blocks, fused with their neighbours."""
 
 import inspect
 import math
@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nnkit import _checks as check
 from nnkit import ops
-from nnkit.functional import _checks as check
-from nnkit.modules._layer import at_least_float32
+from nnkit._precision import at_least_float32
+from nnkit._torch import only_calls_forward
 from nnkit.modules.mhc import MHCBlock
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class MHCStack(nn.Module):
-    """Runs `layers` in order on streams [..., streams, hidden_size], as fast as their borders allow.
+    """Runs `layers` in order on streams [..., streams, hidden_size].
 
     Neighbouring MHCBlocks run fused. Any other layer that maps streams to streams, such as Engram, ends
     a fused run. So does a block that is wrapped or has hooks, which is called as a module.
@@ -154,9 +153,7 @@ def _is_plain(block: nn.Module, kind: Any = MHCBlock) -> bool:
     """Whether calling the block would run the forward of `kind` and nothing else."""
     # transformers' checkpointing layers override __call__.
     overridden = type(block).forward is not kind.forward or type(block).__call__ is not nn.Module.__call__
-    replaced = overridden or "forward" in block.__dict__
-    hooked = any(getattr(block, hooks) or getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS)
-    return not (replaced or hooked or block._compiled_call_impl is not None)
+    return not (overridden or "forward" in block.__dict__) and only_calls_forward(block)
 
 
 def _bound(sublayer: Callable[..., Any], kwargs: Mapping[str, Any]) -> Callable[[Tensor], Any]:

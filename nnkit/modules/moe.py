@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+from nnkit import _checks as check
 from nnkit import ops
-from nnkit.functional import _checks as check
-from nnkit.functional.activation import check_limit
-from nnkit.functional.experts import check_product_dtypes
+from nnkit._shards import normal_
+from nnkit._torch import has_pre_hooks
+from nnkit.functional.activation.silu_and_mul import check_limit
+from nnkit.functional.moe.experts import check_product_dtypes
 from nnkit.modules._layer import Layer
 from nnkit.modules._projection import INIT_STD, Projection
-from nnkit.modules._shards import normal_
 from nnkit.modules.activation import SwiGLU
 from nnkit.modules.router import Router, Routing
 
@@ -149,7 +150,7 @@ class MoE(nn.Module):
         A masked token visits only the shared experts.
         """
         check.flag("return_routing", return_routing)
-        if isinstance(x, Tensor) and type(self.experts) is Experts and not self.experts._forward_pre_hooks:
+        if isinstance(x, Tensor) and type(self.experts) is Experts and not has_pre_hooks(self.experts):
             # Ahead of the router, which may count the pass. A hook, such as FSDP's, may yet cast the weights.
             check_product_dtypes(x, self.experts.gate_up_proj, self.experts.down_proj)
         routing = self.gate(x, input_ids=input_ids, mask=mask, indices=indices)

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnkit.functional import _checks as check
-from nnkit.functional.hash import DEAD, MAX_ROWS
+from nnkit import _checks as check
+from nnkit._torch import tensor_slots
+from nnkit.functional.engram.hash import DEAD, MAX_ROWS
 from nnkit.modules._layer import Layer
 from nnkit.modules.engram_cache import EngramCache, advance_cache, blank_cache, check_cache
-from nnkit.ops.hash import engram_rows
+from nnkit.ops.engram.hash import engram_rows
 
 _SEED_PER_LAYER = 10007
 _USUAL_PAD_ID = 2
@@ -129,7 +130,7 @@ class NgramHash(Layer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "padding" not in self._buffers:
+        if "padding" not in tensor_slots(self)[1]:
             usual = self.pad_id == _USUAL_PAD_ID
             self.register_buffer("padding", None if usual else self.multipliers.new_tensor([self.pad_id]))
 

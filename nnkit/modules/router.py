@@ -8,16 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from nnkit import _checks as check
 from nnkit import ops
-from nnkit.functional import _checks as check
-from nnkit.functional._values import checked_ids
-from nnkit.functional.balance import sequence_balance_loss
-from nnkit.functional.routing import check_routing_settings
-from nnkit.modules._layer import Layer, at_least_float32
+from nnkit._checks import checked_ids
+from nnkit._precision import at_least_float32
+from nnkit._shards import is_distributed, normal_, share_first
+from nnkit.functional.moe.balance import sequence_balance_loss
+from nnkit.functional.moe.moe_topk_gate import check_routing_settings
+from nnkit.modules._layer import Layer
 from nnkit.modules._projection import INIT_STD
-from nnkit.modules._shards import is_distributed, normal_, share_first
-from nnkit.ops.expert_counts import count_once, key_for
-from nnkit.ops.router_logits import router_logits
+from nnkit.ops.moe.balance import count_once, key_for
+from nnkit.ops.moe.router_logits import router_logits
 
 
 class Routing(NamedTuple):

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nnkit.functional import _checks as check
-from nnkit.ops.sampling import sample
+from nnkit import _checks as check
+from nnkit.ops.selection.sample import sample
 
 
 class TopKSampler(nn.Module):

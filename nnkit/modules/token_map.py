@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnkit.functional import _checks as check
+from nnkit import _checks as check
 
 # DeepSeek shields a lone space from stripping with this private-use character, so its map reads it as a space.
 _SPACE = "\ue000"

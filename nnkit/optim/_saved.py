@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnkit.functional import _checks as check
-from nnkit.functional.sinkhorn import MOMENTUM_DTYPES
-from nnkit.modules._shards import first_row, is_distributed, local_part
+from nnkit import _checks as check
+from nnkit._shards import first_row, is_distributed, local_part
+from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES
 from nnkit.optim._sharded import copy_for
 
 # Version 1 had no lazy decay. Version 2 saved `momentum_dtype` as a torch.dtype.

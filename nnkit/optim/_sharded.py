@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnkit.functional.lookup import sparse_tensor
-from nnkit.modules._shards import first_row, is_distributed, local_part, rows_like, split_dims, sum_over
-from nnkit.ops.sinkhorn_dense import RowShard
-from nnkit.ops.sparse_rows import has_sparse_rows
+from nnkit._shards import first_row, is_distributed, local_part, rows_like, split_dims, sum_over
+from nnkit._torch import sparse_indices, sparse_values
+from nnkit.functional.engram.lookup import sparse_tensor
+from nnkit.ops.engram.sparse_rows import has_sparse_rows
+from nnkit.ops.sinkhorn.update import RowShard
 
 
 def check_layout(name: str, param: Any) -> None:
@@ -40,8 +41,8 @@ def local_gradient(param: Any) -> Tensor:
     grad = param.grad
     if not (is_distributed(param) and grad.is_sparse):
         return local_part(grad)
-    indices = grad._indices() - first_row(param)
-    return sparse_tensor(indices, grad._values(), local_part(param).shape, grad.is_coalesced())
+    indices = sparse_indices(grad) - first_row(param)
+    return sparse_tensor(indices, sparse_values(grad), local_part(param).shape, grad.is_coalesced())
 
 
 def check_gradient(param: Any) -> None:
@@ -49,7 +50,7 @@ def check_gradient(param: Any) -> None:
     grad, start, rows = param.grad, first_row(param), len(local_part(param))
     if not is_distributed(grad) and not has_sparse_rows(grad):
         raise TypeError("grad: expected a DTensor or sparse rows for a DTensor, got a plain tensor")
-    if grad.is_sparse and len(foreign := (ids := grad._indices())[(ids < start) | (ids >= start + rows)]):
+    if grad.is_sparse and len(foreign := (ids := sparse_indices(grad))[(ids < start) | (ids >= start + rows)]):
         raise ValueError(f"grad: expected only this rank's {rows} rows from {start} on, got row {foreign[0]}")
 
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnkit.functional.sinkhorn import DROPPED_BITS, check_update_tensors
-from nnkit.modules._shards import first_row, is_distributed, local_part, rows_like
-from nnkit.ops.sinkhorn_dense import GradNorms, Rule, dense_scratch, dense_update
-from nnkit.ops.sinkhorn_sparse import LazyMomentum, StepRows, sparse_scratch, sparse_update
-from nnkit.ops.sparse_rows import check_sparse_rows, has_sparse_rows
+from nnkit._shards import first_row, is_distributed, local_part, rows_like
+from nnkit.functional.sinkhorn.update import DROPPED_BITS, check_update_tensors
+from nnkit.ops.engram.sparse_rows import check_sparse_rows, has_sparse_rows
+from nnkit.ops.sinkhorn.sparse_update import LazyMomentum, StepRows, sparse_scratch, sparse_update
+from nnkit.ops.sinkhorn.update import GradNorms, Rule, dense_scratch, dense_update
 from nnkit.optim import _sharded as sharded
 
 # Odd and far apart, so that no two seeds, parameters, shards or steps of a real run share their noise.

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import utils
 
-from nnkit.functional._precision import compute_dtype
-from nnkit.functional.lookup import sparse_tensor
-from nnkit.modules._shards import is_distributed, local_part, split_dims, sum_over
-from nnkit.ops.lookup import select_lookup
-from nnkit.ops.sparse_rows import check_sparse_rows, has_sparse_rows, merge_rows
+from nnkit._precision import compute_dtype
+from nnkit._shards import is_distributed, local_part, split_dims, sum_over
+from nnkit._torch import sparse_count
+from nnkit.functional.engram.lookup import sparse_tensor
+from nnkit.ops.engram.lookup import row_backend
+from nnkit.ops.engram.sparse_rows import check_sparse_rows, has_sparse_rows, merge_rows
 from nnkit.optim._sharded import settle_gradient
 
 
@@ -43,7 +44,7 @@ def clip_grad_norm_(
     for param in params:
         settle_gradient(param)
     dense = {param: local_part(param.grad) for param in params if not param.grad.is_sparse}
-    merged = {param: _merged(param.grad) for param in params if param.grad.is_sparse and param.grad._nnz()}
+    merged = {param: _merged(param.grad) for param in params if param.grad.is_sparse and sparse_count(param.grad)}
     values = dense | {param: sums for param, (_, sums) in merged.items()}
 
     layouts: dict[tuple[Any, tuple[int, ...]], list[Tensor]] = {}
@@ -94,5 +95,5 @@ def _merged(grad: Tensor) -> tuple[Tensor, Tensor]:
         grad = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True).coalesce()
         return grad.indices(), grad.values()
     check_sparse_rows(grad)
-    ids, sums = merge_rows(select_lookup(grad), grad)
+    ids, sums = merge_rows(row_backend(grad), grad)
     return ids.unsqueeze(0), sums

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from nnkit.functional import _checks as check
-from nnkit.functional.sinkhorn import MOMENTUM_DTYPES, check_update_settings
-from nnkit.ops.sinkhorn_dense import Rule
+from nnkit import _checks as check
+from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES
+from nnkit.functional.sinkhorn.update import check_update_settings
+from nnkit.ops.sinkhorn.update import Rule
 from nnkit.optim import _saved as saved_format
 from nnkit.optim import _sharded as sharded
 from nnkit.optim._skips import Skips

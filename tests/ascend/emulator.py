@@ -78,4 +78,4 @@ def emulate(monkeypatch, kernel_for):
 
     monkeypatch.setattr(launch, "_compiled", compiled)
     monkeypatch.setattr(launch, "_cores", lambda device: VECTOR_CORES)
-    monkeypatch.setattr("nnkit.ops._kernel._CPU_LACKS", ())
+    monkeypatch.setattr("nnkit.backend._CPU_LACKS", ())

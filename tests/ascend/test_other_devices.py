@@ -40,7 +40,7 @@ def test_the_commands_find_the_npu(report):
     assert status == 2 and "nothing to check: tilelang" in text
 
 
-def test_every_probe_runs_on_a_device_without_float64(report):
+def test_every_case_runs_on_a_device_without_float64(report):
     status, text = report["check"]
     assert status == 0, text
 

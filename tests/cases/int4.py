@@ -1,7 +1,7 @@
 import torch
 from hypothesis import strategies as st
 
-from nnkit.functional import int4 as definition
+from nnkit.functional.quant import int4_gemm as definition
 from tests.cases.case import Case, Shape
 
 EVEN_WIDTHS = st.sampled_from([2, 40, 130, 320])

@@ -9,7 +9,7 @@ import torch
 import nnkit
 from nnkit import functional, ops
 from nnkit._diagnose.cases.engram import statistics
-from nnkit.ops.gate import _gate_backward
+from nnkit.ops.engram.gate import gate_backward
 from tests.cases import CASES
 from tests.cases.case import Maker
 from tests.harness import (
@@ -97,7 +97,7 @@ def test_accuracy_at_model_widths(width, triton_backend, device, record_property
 
     [grad], inputs = upstream([expected]), leaves(CASE, arguments)
     stats = torch.stack(statistics(arguments, torch.float32), -1)
-    grads = _gate_backward("triton", grad, *inputs, None, stats, 1e-6)
+    grads = gate_backward("triton", grad, *inputs, None, stats, 1e-6)
     backward = max(map(dissimilarity, grads, torch.autograd.grad(expected, inputs, grad)))
     record_property("dissimilarity", (forward, backward))
     assert forward < 2e-10 and backward < 1e-8

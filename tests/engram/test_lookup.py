@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import nnkit
 from nnkit import Engram
 from nnkit.modules import _host_memory
-from nnkit.ops import fetch
+from nnkit.ops.engram import fetch
 from tests.harness import assert_same_bits
 from tests.test_backend import run_python
 

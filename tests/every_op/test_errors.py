@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import nnkit
-from nnkit.ops._kernel import IMPLEMENTED
+from nnkit.backend import IMPLEMENTED
 from tests.harness import (
     assert_same_bits,
     cases_where,

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nnkit.ops._kernel import IMPLEMENTED
+from nnkit.backend import IMPLEMENTED
 from tests.cases import CASES
 from tests.cases.case import Maker
 from tests.harness import (

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from nnkit.ops._kernel import IMPLEMENTED
+from nnkit.backend import IMPLEMENTED
 from tests.kernel_names import KERNEL_NAMES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs CUDA's tools")]

@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import nnkit
-from nnkit.ops._kernel import IMPLEMENTED
+from nnkit.backend import IMPLEMENTED
 from tests.harness import (
     assert_matches_definition,
     assert_same_bits,
@@ -92,7 +92,7 @@ def test_backward_keeps_the_backend_of_forward(case, backend, device):
     def then_switch(**arguments):
         outputs = case.op(**arguments)
         # Any op that chose again would raise on this one.
-        nnkit.backend._setting.name = "unknown"
+        nnkit.backend.setting.name = "unknown"
         return outputs
 
     arguments = example(case, device)

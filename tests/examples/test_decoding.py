@@ -112,8 +112,8 @@ def test_a_decoding_step_compiles_as_one_graph_for_every_position(one_layer, dev
 def test_a_token_is_one_graph_launch_and_no_wait(build, device, backend):
     model, prompt = build(dtype="bfloat16"), torch.randint(256, (2, 3), device=device)
     settings = PRESETS["tiny"].settings
-    assert "--host-tables" in train_tiny.graphs.obstacle(dataclasses.replace(settings, host_tables=True), device)
-    if train_tiny.graphs.obstacle(settings, device):
+    assert "--host-tables" in train_tiny.graphs.why_not(dataclasses.replace(settings, host_tables=True), device)
+    if train_tiny.graphs.why_not(settings, device):
         assert backend == "eager"
         pytest.skip("on this GPU the eager experts read their loads on the host")
     plain, graphed = (Decoder(model, nnkit.TopKSampler(10), 2, seed=5, graph=graph) for graph in (False, True))

@@ -35,7 +35,7 @@ def graphed_trainer(device):
 def test_a_graph_changes_no_loss_and_no_weight(train, shrink, monkeypatch, device, dtype, flags):
     shrink(dtype=dtype)
     with nnkit.use_backend("eager" if "eager" in flags else "auto"):
-        if reason := train_tiny.graphs.obstacle(shrunk(dtype=dtype).settings, device):
+        if reason := train_tiny.graphs.why_not(shrunk(dtype=dtype).settings, device):
             pytest.skip(reason)
     torch.compiler.reset()
     flags = f"{flags} --batch-size 4 --lr 0.01 --device {device}"

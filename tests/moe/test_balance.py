@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import nnkit
 from nnkit import ExpertLoad, Router, Routing, balance_experts
-from nnkit.functional.routing import expert_scores
+from nnkit.functional.moe.moe_topk_gate import expert_scores
 
 # The interpreter's NumPy warns of each infinity and NaN.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:(triton|numpy)")

@@ -1,4 +1,4 @@
-"""The experts' kernels: loads, borders, and what they read, write and keep."""
+"""The experts' kernels: loads, edges, and what they read, write and keep."""
 
 import math
 from dataclasses import replace

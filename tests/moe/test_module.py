@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 import nnkit
 from nnkit import MoE
-from nnkit.functional import _grouped, moe_experts
+from nnkit.functional import moe_experts
+from nnkit.functional.moe import grouped as _grouped
 
 EXPERTS = 4
 

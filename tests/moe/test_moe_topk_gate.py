@@ -6,7 +6,9 @@ import torch
 
 import nnkit
 from nnkit import Router
-from nnkit.ops import moe_topk_gate, normalize_weight, router_logits, topk_gate
+from nnkit.functional.moe.moe_topk_gate import expert_scores
+from nnkit.ops import moe_topk_gate, normalize_weight, topk_gate
+from nnkit.ops.moe import router_logits
 from tests.cases import CASES
 from tests.cases.case import Maker
 from tests.harness import assert_as_accurate, assert_matches_definition, assert_same_bits
@@ -125,7 +127,7 @@ def test_infinite_and_nan_logits_act_as_in_the_definition(device, scoring, norma
 def test_scores_keep_float32s_accuracy(device, scoring):
     logits = torch.linspace(-24, 24, 1024, device=device).view(-1, 16)
     weights, indices = moe_topk_gate(logits, 16, scoring=scoring, normalize=False)
-    truth = nnkit.functional.routing.expert_scores(logits.double(), scoring).gather(1, indices)
+    truth = expert_scores(logits.double(), scoring).gather(1, indices)
     # Rounding the exponent costs about what rounding the logit did.
     assert ((weights / truth - 1).abs() < 2**-23 * (6 - logits.gather(1, indices).clamp(max=0))).all()
 
@@ -249,7 +251,7 @@ def test_a_top_1_router_learns_and_its_weights_stay_constant(scoring, device):
     logits, upstream = torch.randn(9, 4, device=device, requires_grad=True), torch.randn(9, 1, device=device)
     weights, indices = moe_topk_gate(logits, 1, scoring=scoring, route_scale=1.5)
     torch.testing.assert_close(weights, torch.full_like(weights, 1.5), rtol=3e-7, atol=0)
-    logarithms = nnkit.functional.routing.expert_scores(logits, scoring).gather(1, indices).log()
+    logarithms = expert_scores(logits, scoring).gather(1, indices).log()
     torch.testing.assert_close(*(torch.autograd.grad(each, logits, upstream) for each in (weights, 1.5 * logarithms)))
 
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import nnkit
+from nnkit import functional
 from nnkit._diagnose.cases.int4 import gemm_inputs, linear_inputs
-from nnkit.functional import int4 as definition
+from nnkit.functional.quant import int4_linear as definition
 from nnkit.ops import int4_gemm, pack_int4, unpack_int4
-from nnkit.ops.int4 import int4_linear
+from nnkit.ops.quant.int4_linear import int4_linear
 from tests.cases.case import Maker
 from tests.harness import assert_same_bits
 
@@ -65,7 +66,7 @@ def test_the_definition_is_exact_past_float32(device, request):
     packed = pack_int4(a)
     expected = 49 * 400_001 + a[:, :1].int() * a[:, 0]
     with torch.autocast(device.type, torch.bfloat16):
-        assert expected.min() > 2**24 and torch.equal(definition.int4_gemm(packed, packed), expected)
+        assert expected.min() > 2**24 and torch.equal(functional.int4_gemm(packed, packed), expected)
 
 
 def test_the_longest_sum(device):

@@ -5,7 +5,7 @@ import torch
 
 import nnkit
 from nnkit import TopKSampler
-from nnkit.functional import _sampling
+from nnkit.functional.selection import sample as _sampling
 from tests.harness import DTYPES, assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -158,7 +158,7 @@ def test_real_vocabularies(device, vocabulary, top_k, dtype):
     settings, keys = {"temperature": 0.9, "top_p": 0.9, "min_p": 1e-4}, seeded(count, device)
     ids, logprobs = TopKSampler(top_k, **settings)(logits, **keys, return_logprobs=True)
     expected_ids, expected_logprobs = _sampling.sample(logits.double(), top_k, **settings, **keys)
-    # Rounding moves a draw that lies on the border between two tokens.
+    # Rounding moves a draw that lies on the boundary between two tokens.
     same = ids == expected_ids
     assert (~same).sum() <= count // 100
     torch.testing.assert_close(logprobs[same].double(), expected_logprobs[same], rtol=0, atol=1e-3)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from nnkit import functional
+from nnkit._checks import FP8
 from nnkit._diagnose.accuracy import Deviation, rounds_to
 from nnkit._diagnose.case import MODEL_WIDTH, ODD_WIDTH, Arguments, Case, Maker
-from nnkit.functional._checks import FP8
 
 
 def swiglu_inputs(

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from nnkit._diagnose.case import MODEL_WIDTH, ODD_WIDTH, Arguments, Case, Maker
-from nnkit.functional import conv as eager_conv
-from nnkit.functional import hash as eager_hash
-from nnkit.functional import lookup as eager_lookup
-from nnkit.functional.gate import gate_statistics
-from nnkit.ops.conv import engram_conv
-from nnkit.ops.hash import engram_rows
-from nnkit.ops.lookup import engram_lookup
+from nnkit.functional.engram import conv as eager_conv
+from nnkit.functional.engram import hash as eager_hash
+from nnkit.functional.engram import lookup as eager_lookup
+from nnkit.functional.engram.gate import gate_statistics
+from nnkit.ops.engram.conv import engram_conv
+from nnkit.ops.engram.hash import engram_rows
+from nnkit.ops.engram.lookup import engram_lookup
 
 VOCABULARY = 129280
 V41 = {"layers": 2, "max_ngram": 4, "heads": 8}

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from nnkit._diagnose.case import MODEL_WIDTH, ODD_WIDTH, Arguments, Case, Maker
-from nnkit.functional import int4 as eager
-from nnkit.ops.int4 import int4_linear
+from nnkit.functional.quant import int4_linear as eager
+from nnkit.ops.quant.int4_linear import int4_linear
 
 
 def packed(make: Maker, *shape: int) -> Tensor:

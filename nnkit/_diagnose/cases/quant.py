@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from nnkit import functional
+from nnkit._checks import FP8
 from nnkit._diagnose.accuracy import SLACK, Deviation, exceptions, expectation, nearest, of_form, rounds_to
 from nnkit._diagnose.case import MODEL_WIDTH, Arguments, Case, Maker
-from nnkit.functional._checks import FP8
 
 E2M1 = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0]
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from nnkit._diagnose.case import ODD_WIDTH, Arguments, Case, Maker
-from nnkit.functional import _sampling as eager
-from nnkit.ops.sampling import sample
+from nnkit.functional.selection import sample as eager
+from nnkit.ops.selection.sample import sample
 
 
 def topk_inputs(make: Maker, length: int, topk: int, ranged: bool = False, **settings: Any) -> Arguments:

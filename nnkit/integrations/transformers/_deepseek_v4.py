@@ -8,14 +8,14 @@ from transformers.activations import SqrtSoftplusActivation
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as original
 
 from nnkit import ops
-from nnkit.functional._precision import no_autocast
-from nnkit.functional.routing import check_routing_settings
+from nnkit._precision import no_autocast
+from nnkit.functional.moe.moe_topk_gate import check_routing_settings
 from nnkit.integrations.transformers._experts import Experts
 from nnkit.integrations.transformers._indexer import Indexer
 from nnkit.integrations.transformers._mhc import HyperConnection, as_keywords, layer_defaults, norm_eps, run_blocks
 from nnkit.integrations.transformers._part import Part
 from nnkit.integrations.transformers._swiglu import MLP
-from nnkit.ops.router_logits import router_logits
+from nnkit.ops.moe.router_logits import router_logits
 
 _DEFAULTS = layer_defaults(original.DeepseekV4DecoderLayer)
 _SCORING = {SqrtSoftplusActivation: "sqrtsoftplus", nn.Sigmoid: "sigmoid"}
@@ -50,7 +50,7 @@ class DeepseekV4HyperHead(Part, original.DeepseekV4HyperHead):
 
 class _Router(Part):
     @staticmethod
-    def _obstacle(module: Any) -> str | None:
+    def _why_not(module: Any) -> str | None:
         kind = type(module.score_fn)
         if kind not in _SCORING:
             return f"the kernels score by sqrtsoftplus or sigmoid, got {kind.__name__}"

@@ -6,12 +6,12 @@ from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from nnkit import _checks as check
 from nnkit import ops
-from nnkit.backend import _untraced
-from nnkit.functional import _checks as check
-from nnkit.functional.experts import product_dtype
+from nnkit._torch import constant_to_compile
+from nnkit.functional.moe.experts import product_dtype
 from nnkit.integrations.transformers._part import Part, hand_over
-from nnkit.integrations.transformers._swiglu import activation_obstacle, limit_obstacle
+from nnkit.integrations.transformers._swiglu import why_not_activation, why_not_limit
 
 # transformers' gates that are act(min(gate, limit))·clip(up, ±limit): the attributes that hold the activation and
 # the limit, or None for SiLU and no limit. Others look alike and are not, such as those that clamp after SiLU.
@@ -35,7 +35,7 @@ _LAYOUT = {
 _DEFAULT = "auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm"
 
 
-@_untraced
+@constant_to_compile
 def _known_gate(gate: Any) -> tuple[str | None, str | None] | None:
     return _GATES.get(gate.__qualname__) if gate.__module__.startswith("transformers.") else None
 
@@ -44,7 +44,7 @@ def _gate(module: Any) -> Any:
     return None if "_apply_gate" in module.__dict__ else _known_gate(type(module)._apply_gate)
 
 
-def _formula_obstacle(module: Any) -> str | None:
+def _why_not_formula(module: Any) -> str | None:
     faults = [fault for flag, (needed, fault) in _LAYOUT.items() if getattr(module, flag, needed) != needed]
     if faults:
         return f"the experts {', and '.join(faults)}"
@@ -52,12 +52,12 @@ def _formula_obstacle(module: Any) -> str | None:
     if gate is None:
         return "its _apply_gate is not one that nnkit knows to be SwiGLU"
     activation, limit = gate
-    if activation and (reason := activation_obstacle(getattr(module, activation))):
+    if activation and (reason := why_not_activation(getattr(module, activation))):
         return reason
-    return limit_obstacle(getattr(module, limit)) if limit else None
+    return why_not_limit(getattr(module, limit)) if limit else None
 
 
-def _weight_obstacle(module: Any) -> str | None:
+def _why_not_weight(module: Any) -> str | None:
     for weight in (module.gate_up_proj, module.down_proj):
         if type(weight) not in (Tensor, nn.Parameter):
             return f"the kernels take plain weights, got {type(weight).__name__}"
@@ -67,7 +67,7 @@ def _weight_obstacle(module: Any) -> str | None:
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    if reason := _formula_obstacle(module) or _weight_obstacle(module):
+    if reason := _why_not_formula(module) or _why_not_weight(module):
         hand_over(module, reason)
         return ALL_EXPERTS_FUNCTIONS[_DEFAULT](module, hidden_states, top_k_index, top_k_weights)
     gate_up_proj, limit_name = module.gate_up_proj, _gate(module)[1]
@@ -86,7 +86,7 @@ def _fp8_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_
 class Experts(Part):
     """Does not ask the config for an implementation: other models may share that."""
 
-    _obstacle = staticmethod(_formula_obstacle)
+    _why_not = staticmethod(_why_not_formula)
 
     # Not an alias: an instance that keeps its own bound forward, as after offloading, is pickled by this name.
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

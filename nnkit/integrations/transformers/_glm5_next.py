@@ -6,13 +6,13 @@ from torch import Tensor
 from transformers.models.glm5_next import modeling_glm5_next as original
 
 from nnkit import ops
-from nnkit.functional.routing import check_routing_settings
+from nnkit.functional.moe.moe_topk_gate import check_routing_settings
 from nnkit.integrations.transformers._experts import Experts
 from nnkit.integrations.transformers._indexer import Indexer
 from nnkit.integrations.transformers._mhc import HyperConnection, as_keywords, layer_defaults, run_blocks
 from nnkit.integrations.transformers._part import Part
 from nnkit.integrations.transformers._swiglu import MLP
-from nnkit.ops.router_logits import router_logits
+from nnkit.ops.moe.router_logits import router_logits
 
 _DEFAULTS = layer_defaults(original.Glm5NextTextDecoderLayer)
 # What the layer and its linear attention call the cache. The second pair is transformers 5.17's.
@@ -56,7 +56,7 @@ def _routing(router: Any) -> dict[str, Any]:
 
 class Glm5NextTextTopkRouter(Part, original.Glm5NextTextTopkRouter):
     @staticmethod
-    def _obstacle(module: Any) -> str | None:
+    def _why_not(module: Any) -> str | None:
         try:
             check_routing_settings(module.num_experts, **_routing(module))
         except (TypeError, ValueError) as error:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from nnkit import ops
-from nnkit.functional.mhc import run_sublayer
+from nnkit.functional.mhc.block import run_sublayer
 from nnkit.integrations.transformers._part import Part
 from nnkit.modules.mhc_stack import _is_plain
 

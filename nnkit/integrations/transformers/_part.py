@@ -13,7 +13,7 @@ class Part:
     """
 
     @staticmethod
-    def _obstacle(module: Any) -> str | None:
+    def _why_not(module: Any) -> str | None:
         """Why this part would not compute what an unpatched module does, or None."""
         return None
 

@@ -43,7 +43,7 @@ def patch(model: Model) -> Model:
     for module in found:
         if isinstance(module, Part):
             continue
-        reason = _obstacle(module, parts.get(type(module)))
+        reason = _why_not(module, parts.get(type(module)))
         if reason is None:
             chosen.append(module)
         else:
@@ -67,10 +67,10 @@ def _bound_forward(module: nn.Module) -> str | None:
     return next((name for name in ("_old_forward", "forward") if name in vars(module)), None)
 
 
-def _obstacle(module: nn.Module, part: type[Part] | None) -> str | None:
+def _why_not(module: nn.Module, part: type[Part] | None) -> str | None:
     if part is None:
         return "it is a subclass, such as sharding makes; patch the model first"
     name = _bound_forward(module)
     if name and getattr(module, name) != MethodType(type(module).forward, module):
         return "something else has replaced its forward"
-    return part._obstacle(module)
+    return part._why_not(module)

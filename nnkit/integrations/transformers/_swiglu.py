@@ -12,13 +12,13 @@ from nnkit import ops
 from nnkit.integrations.transformers._part import Part
 
 
-def activation_obstacle(activation: Any) -> str | None:
+def why_not_activation(activation: Any) -> str | None:
     if type(activation) in (SiLUActivation, nn.SiLU) or activation is F.silu:
         return None
     return f"the kernels' activation is SiLU, got {type(activation).__name__}"
 
 
-def limit_obstacle(limit: Any) -> str | None:
+def why_not_limit(limit: Any) -> str | None:
     # To nnkit a limit of 0 means none, where transformers would clamp to it.
     if isinstance(limit, (int, float)) and 0 < limit < math.inf:
         return None
@@ -30,8 +30,8 @@ class MLP(Part):
     _limit_name: str
 
     @classmethod
-    def _obstacle(cls, module: Any) -> str | None:
-        return activation_obstacle(module.act_fn) or limit_obstacle(getattr(module, cls._limit_name))
+    def _why_not(cls, module: Any) -> str | None:
+        return why_not_activation(module.act_fn) or why_not_limit(getattr(module, cls._limit_name))
 
     def forward(self: Any, x: Tensor) -> Tensor:
         # The projections stay modules, so that adapters and quantised layers work.

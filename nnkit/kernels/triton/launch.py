@@ -1,99 +1,88 @@
-"""Host-side helpers for launchers."""
+"""The launch of every kernel. Triton's own searches for the compiled kernel for longer than a small one runs."""
 
-import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 import triton
-import triton.language as tl
+from nnkit._torch import current_gpu, raw_stream
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-# Read once, as Triton reads it when it defines a kernel.
-_INTERPRETED = triton.knobs.runtime.interpret
-# Triton 3.10 stops fusing multiply-adds by default, and 3.9 warns of any launch that does not choose.
-FUSING = {"enable_fp_fusion": True}
-# Launch options that keep a kernel's `tl.device_assert`, which saves the launches of a separate check.
-ASSERTING = {"debug": True, "sanitize_overflow": False}
-
-
-class Tile(NamedTuple):
-    """Launch settings. They depend on widths, dtypes and the device, never on the token count."""
-
-    rows: int
-    columns: int
-    warps: int = 4
-    stages: int = 1
-    # For kernels that loop over tokens: programs per multiprocessor.
-    occupancy: int = 1
-
-    def options(self) -> dict[str, int]:
-        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": self.warps, "num_stages": self.stages}
-        return sizes | FUSING
+# The versions on which launching a compiled kernel directly has been tested. It is not Triton's public API.
+_TESTED = ("3.6.", "3.9.")
+# The interpreter compiles nothing, and on ROCm a kernel also depends on its tensors' sizes.
+_DIRECT = triton.__version__.startswith(_TESTED) and not triton.knobs.runtime.interpret and torch.version.hip is None
+_RUNTIME = triton.knobs.runtime
 
 
-class Hardware(NamedTuple):
-    multiprocessors: int
-    # Hopper's 227 KiB of shared memory per program, which the deepest pipelines need. Others have 64 to 163.
-    roomy: bool
-    has_tf32: bool
+class Kernel:
+    """`kernel[grid](*arguments, **options)`, as in Triton. Only the first launch of each variant goes through Triton.
 
-
-@functools.cache
-def hardware(device: torch.device) -> Hardware:
-    if device.type != "cuda":
-        # The interpreter. Two multiprocessors are enough to exercise the partial sums.
-        return Hardware(2, roomy=True, has_tf32=True)
-    properties: Any = torch.cuda.get_device_properties(device)
-    nvidia = torch.version.hip is None
-    roomy = nvidia and properties.shared_memory_per_block_optin >= 227 * 1024
-    return Hardware(properties.multi_processor_count, roomy, has_tf32=nvidia)
-
-
-@functools.cache
-def overlapped(device: torch.device) -> dict[str, bool]:
-    """Launch options that let Hopper start a kernel while the one before it ends. It must call `await_inputs`."""
-    return {"launch_pdl": True} if hardware(device).roomy and not _INTERPRETED else {}
-
-
-# Triton's own two go through its constexpr machinery, at a few microseconds a call.
-def cdiv(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
-
-
-def power_of_two(size: int) -> int:
-    """The smallest power of two that is at least `size`."""
-    return 1 << max(size - 1, 0).bit_length()
-
-
-@functools.cache
-def row_tile(width: int, columns: int, elements: int, warps: int = 4, stages: int = 1, occupancy: int = 1) -> Tile:
-    """A tile of `elements` values and at most `columns` columns. Narrow rows are taken several at a time."""
-    columns = min(columns, max(power_of_two(width), 16))
-    return Tile(max(elements // columns, 1), columns, warps, stages, occupancy)
-
-
-def share_rows(rows: int, tile: Tile, device: torch.device, siblings: int = 1) -> tuple[int, Any]:
-    """How many programs take turns over `rows`, and how many tiles each takes.
-
-    `siblings` programs work on every tile, each on its own part of it.
+    Run-time arguments come first, and by position.
     """
-    tiles = cdiv(rows, tile.rows)
-    programs = max(min(_filling(hardware(device).multiprocessors * tile.occupancy, siblings), tiles), 1)
-    return programs, loop_count(cdiv(tiles, programs))
+
+    def __init__(self, function: Any) -> None:
+        self.function, self._variants = function, dict[tuple[Any, ...], tuple[Any, ...]]()
+        params = function.params if _DIRECT else []
+        self._names = [param.name for param in params]
+        runtime = [param for param in params if not param.is_constexpr]
+        if [param.num for param in runtime] != list(range(len(runtime))):
+            raise TypeError(f"{function.__name__}: expected every constexpr after the run-time arguments")
+        # An annotation fixes a number's type, so only its value can make another variant.
+        numbers = [param for param in runtime if param.annotation in ("i32", "i64", "fp32")]
+        self._specialized = [each.num for each in numbers if each.annotation != "fp32" and not each.do_not_specialize]
+        self._operands, self._count = [param.num for param in runtime if param not in numbers], len(runtime)
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        return MethodType(self._launch, grid)
+
+    def _launch(self, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        # Only Triton's own launch calls the hooks of a profiler such as Proton.
+        before, after = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
+        if not _DIRECT or getattr(before, "calls", before) or getattr(after, "calls", after):
+            self.function[grid](*arguments, **options)
+            return
+        device, values = current_gpu(), list(arguments)
+        key = [device, arguments[self._count :], *options, *options.values()]
+        for at in self._operands:
+            value = arguments[at]
+            if value is None:
+                key.append(None)
+            elif (type(value) is Tensor or type(value) is nn.Parameter) and value.is_cuda:
+                # Given a tensor, Triton would ask the driver where it lies.
+                values[at] = address = value.data_ptr()
+                key += (value.dtype, address % 16)
+            else:
+                key.append(_describe(value))
+        for at in self._specialized:
+            key += (arguments[at] == 1, arguments[at] % 16 == 0)
+
+        variant = self._variants.get(found := tuple(key))
+        if variant is None:
+            compiled = self.function[grid](*arguments, **options)
+            by_keyword = [options[name] for name in self._names[len(arguments) :]]
+            self._variants[found] = (compiled.run, compiled.function, compiled.packed_metadata, by_keyword)
+            return
+        run, function, metadata, by_keyword = variant
+        x, y, z = (*grid, 1, 1)[:3]
+        # The three that are None: launch metadata, and the hooks before and after.
+        run(x, y, z, raw_stream(device), function, metadata, None, None, None, *values, *by_keyword)
 
 
-@functools.cache
-def _filling(slots: int, siblings: int) -> int:
-    """Groups of `siblings` programs for the fewest waves that leave under 5% of the slots idle."""
-    waves = next((waves for waves in range(1, 4) if waves * slots % siblings < 0.05 * waves * slots), 4)
-    return waves * slots // siblings
+def _describe(value: Any) -> Any:
+    """What Triton compiles apart, of an argument without a type annotation."""
+    if isinstance(value, Tensor):
+        return value.dtype, value.data_ptr() % 16
+    if isinstance(value, TensorDescriptor):
+        return value.base.dtype, tuple(value.block_shape), value.padding
+    if isinstance(value, tuple):
+        return tuple(map(_describe, value))
+    return float if type(value) is float else (type(value), value)
 
 
-def rows_per_program(rows: int, width: int) -> int:
-    """One, for kernels that give a row a program. The interpreter's time goes by programs, so it takes many."""
-    return max(min(power_of_two(rows), 2**19 // width), 1) if _INTERPRETED else 1
-
-
-def loop_count(count: int) -> Any:
-    """A kernel argument that bounds a loop. Triton 3.6's interpreter fails on a plain int under NumPy 2.4."""
-    return tl.constexpr(count) if _INTERPRETED else count
+def jit_kernel(**options: Any) -> Callable[[Callable[..., None]], Kernel]:
+    """`triton.jit(**options)`, for a function that the host launches."""
+    return lambda function: Kernel(triton.jit(**options)(function))

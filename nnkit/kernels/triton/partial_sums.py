@@ -5,7 +5,8 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import INTERPRETED, load, store
-from nnkit.kernels.triton.launch import Tile, cdiv, loop_count, power_of_two
+from nnkit.kernels.triton.launch import Kernel, jit_kernel
+from nnkit.kernels.triton.tiles import Tile, cdiv, loop_count, power_of_two
 
 
 @triton.jit
@@ -21,7 +22,7 @@ def own_sums(
     return column, tl.sum(total, 0)
 
 
-def launch_over_sums(kernel: triton.JITFunction, partials: Tensor, *arguments: object) -> None:
+def launch_over_sums(kernel: Kernel, partials: Tensor, *arguments: object) -> None:
     """Launch a kernel that starts with `own_sums` of partials [count, ...]."""
     width = partials.shape[1:].numel()
     # The interpreter's time goes by programs, so it takes few.
@@ -31,7 +32,7 @@ def launch_over_sums(kernel: triton.JITFunction, partials: Tensor, *arguments: o
     kernel[(cdiv(width, columns),)](partials, loop_count(partials.shape[0]), *arguments, WIDTH=width, **tile.options())
 
 
-@triton.jit(do_not_specialize=["count"])
+@jit_kernel(do_not_specialize=["count"])
 def _sum_partials(
     partials_ptr: tl.tensor,
     count: int,

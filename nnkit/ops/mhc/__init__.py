@@ -1,1 +1,1 @@
-"""The mHC ops."""
+"""Manifold-constrained hyper-connections: n residual streams of width d, mixed per token."""

@@ -6,19 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnkit.functional import mhc as eager
-from nnkit.functional._precision import compute_dtype
-from nnkit.ops.mhc import _kernels as kernels
-from nnkit.ops.mhc.coefficients import Sinkhorn
-from nnkit.ops.mhc.history import Block, History, Rerun
-from nnkit.ops.mhc.mixing import Mix, Post
-
-STEP_KERNELS = (kernels.sinkhorn_forward, kernels.mix_forward, kernels.post_forward)
-# The streams, the carried mix, and each sublayer's extras or None.
-Outputs = tuple[Tensor, Tensor | None, list[tuple[Any, ...] | None]]
+from nnkit._precision import compute_dtype
+from nnkit.functional.mhc.block import mixed_and_coefficients, run_sublayer
+from nnkit.functional.mhc.coefficients import unbalanced_coefficients
+from nnkit.functional.mhc.post import mhc_post
+from nnkit.ops.mhc.history import Block, History, Outputs, Rerun
+from nnkit.ops.mhc.post import apply_post
+from nnkit.ops.mhc.pre_apply_mix import pre_apply_mix
+from nnkit.ops.mhc.sinkhorn import sinkhorn
 
 
-def run_steps(
+def run_composed(
     backend: str,
     x: Tensor,
     blocks: Sequence[Block],
@@ -33,15 +31,13 @@ def run_steps(
         wide: Tensor, fn: Tensor, scale: Tensor, base: Tensor, carried: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         if backend == "eager":
-            return eager.mixed_and_coefficients(wide, fn, scale, base, *numbers, carried)
-        own_pre, post, logits = eager.unbalanced_coefficients(wide, fn, scale, base, eps, norm_eps)
-        mixed = Mix.apply(backend, wide, own_pre if carried is None else carried)
-        return mixed, own_pre, post, Sinkhorn.apply(backend, logits, iters, float(eps))
+            return mixed_and_coefficients(wide, fn, scale, base, *numbers, carried)
+        own_pre, post, logits = unbalanced_coefficients(wide, fn, scale, base, eps, norm_eps)
+        mixed = pre_apply_mix(backend, wide, own_pre if carried is None else carried)
+        return mixed, own_pre, post, sinkhorn(backend, logits, iters, eps)
 
     def update(wide: Tensor, y: Tensor, post: Tensor, comb: Tensor) -> tuple[Tensor]:
-        return (
-            eager.mhc_post(y, wide, post, comb) if backend == "eager" else Post.apply(backend, y, wide, post, comb),
-        )
+        return (mhc_post(y, wide, post, comb) if backend == "eager" else apply_post(backend, y, wide, post, comb),)
 
     # The compiler chooses for itself what to keep.
     history = None if recompute is None or torch.compiler.is_compiling() else History(backend, x, recompute)
@@ -56,7 +52,7 @@ def run_steps(
         # One upcast for all three uses, so that backward sums their gradients before it rounds.
         wide = x.to(compute_dtype(x, fn, scale, base))
         mixed, own_pre, post, comb = call(enter, wide, fn, scale, base, *(() if pre is None else (pre,)))
-        y, extra = eager.run_sublayer(sublayer, mixed.to(x.dtype))
+        y, extra = run_sublayer(sublayer, mixed.to(x.dtype))
         if backend == "tilelang" and y.is_cpu:
             # Autocast may have made it 16-bit, which the cpu dialect lacks.
             y = y.float()

@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnkit.functional import mhc as eager
-from nnkit.ops._kernel import first_order
-from nnkit.ops.mhc import _kernels as kernels
+from nnkit._autograd import first_order
+from nnkit._torch import after_backward
+from nnkit.functional import mhc_post
+from nnkit.ops.mhc.multilayer_recompute import multilayer_recompute_forward
+from nnkit.ops.mhc.post import post_forward
 
 # fn, scale, base and the sublayer.
 Block = tuple[Tensor, Tensor, Tensor, Callable[[Tensor], Any]]
+# The streams, the carried mix, and each sublayer's extras or None.
+Outputs = tuple[Tensor, Tensor | None, list[tuple[Any, ...] | None]]
 
 
 class Replay:
@@ -33,7 +37,7 @@ class Replay:
         if len(self.rebuilt) < updates:
             self.rebuilt[:] = self._replay(history)
             # Backward may stop short of the group's first block, as it does when that one is frozen.
-            torch.autograd.Variable._execution_engine.queue_callback(self.rebuilt.clear)
+            after_backward(self.rebuilt.clear)
         # Backward only moves to earlier blocks, so later streams can go.
         del self.rebuilt[updates:]
         return self.rebuilt[-1] if updates else history[0]
@@ -41,13 +45,11 @@ class Replay:
     def _replay(self, history: Sequence[Tensor]) -> list[Tensor]:
         x, ys, posts, combs = history[0], list(history[1::3]), list(history[2::3]), list(history[3::3])
         if self.backend == "triton":
-            return kernels.multilayer_recompute(self.backend, x, [], ys, posts, combs)
+            return multilayer_recompute_forward(self.backend, x, [], ys, posts, combs)
         streams = [x]
         for y, post, comb in zip(ys, posts, combs, strict=True):
             update = (y, streams[-1], post, comb)
-            streams.append(
-                eager.mhc_post(*update) if self.backend == "eager" else kernels.post_forward(self.backend, *update)
-            )
+            streams.append(mhc_post(*update) if self.backend == "eager" else post_forward(self.backend, *update))
         return streams[1:]
 
 

@@ -9,7 +9,7 @@ from nnkit.kernels.tilelang.team import Row, Team, filled
 
 
 @T.macro
-def _mix_forward(team: Team, x: Row, pre: Row, out: Row, streams: int, width: int) -> None:
+def _pre_apply_mix_forward(team: Team, x: Row, pre: Row, out: Row, streams: int, width: int) -> None:
     for column in team.columns(width):
         xs, mixed = x.load(column, streams, width), team.empty()
         for cell in T.unroll(team.vector):
@@ -20,7 +20,7 @@ def _mix_forward(team: Team, x: Row, pre: Row, out: Row, streams: int, width: in
 
 
 @T.macro
-def _mix_backward(
+def _pre_apply_mix_backward(
     team: Team, x: Row, grad: Row, pre: Row, grad_x: Row, grad_pre: Row, streams: int, width: int
 ) -> None:
     dots = filled(streams)
@@ -36,12 +36,12 @@ def _mix_backward(
             grad_pre[stream] = dots[stream]
 
 
-def mix_forward(x: Tensor, pre: Tensor, out: Tensor) -> None:
+def pre_apply_mix_forward(x: Tensor, pre: Tensor, out: Tensor) -> None:
     tokens, split, sizes = over_streams(x)
-    run(_mix_forward, tokens, split, **reads(x=x, pre=pre), **writes(out=out), **sizes)
+    run(_pre_apply_mix_forward, tokens, split, **reads(x=x, pre=pre), **writes(out=out), **sizes)
 
 
-def mix_backward(grad: Tensor, x: Tensor, pre: Tensor, grad_x: Tensor, grad_pre: Tensor) -> None:
+def pre_apply_mix_backward(grad: Tensor, x: Tensor, pre: Tensor, grad_x: Tensor, grad_pre: Tensor) -> None:
     tokens, split, sizes = over_streams(x)
     operands = reads(x=x, grad=grad, pre=pre) | writes(grad_x=grad_x, grad_pre=grad_pre)
-    run(_mix_backward, tokens, split, **operands, **sizes)
+    run(_pre_apply_mix_backward, tokens, split, **operands, **sizes)

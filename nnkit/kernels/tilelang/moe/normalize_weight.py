@@ -30,14 +30,14 @@ def through_normalising(grads: Local, weights: Any, count: int) -> None:
 
 
 @T.macro
-def _normalize_forward(team: Team, weights: Row, out: Row, top_k: int) -> None:
+def _normalize_weight_forward(team: Team, weights: Row, out: Row, top_k: int) -> None:
     divisor = divisor_of(weights, top_k)
     for slot in T.unroll(top_k):
         out[slot] = weights[slot] / divisor
 
 
 @T.macro
-def _normalize_backward(team: Team, weights: Row, grad: Row, out: Row, top_k: int) -> None:
+def _normalize_weight_backward(team: Team, weights: Row, grad: Row, out: Row, top_k: int) -> None:
     grads = filled(top_k)
     for slot in T.unroll(top_k):
         grads[slot] = grad[slot]
@@ -46,11 +46,11 @@ def _normalize_backward(team: Team, weights: Row, grad: Row, out: Row, top_k: in
         out[slot] = grads[slot]
 
 
-def normalize_forward(weights: Tensor, out: Tensor) -> None:
+def normalize_weight_forward(weights: Tensor, out: Tensor) -> None:
     operands = reads(weights=weights) | writes(out=out)
-    run(_normalize_forward, weights.shape[:-1].numel(), Split(), **operands, top_k=weights.shape[-1])
+    run(_normalize_weight_forward, weights.shape[:-1].numel(), Split(), **operands, top_k=weights.shape[-1])
 
 
-def normalize_backward(weights: Tensor, grad: Tensor, out: Tensor) -> None:
+def normalize_weight_backward(weights: Tensor, grad: Tensor, out: Tensor) -> None:
     operands = reads(weights=weights, grad=grad) | writes(out=out)
-    run(_normalize_backward, weights.shape[:-1].numel(), Split(), **operands, top_k=weights.shape[-1])
+    run(_normalize_weight_backward, weights.shape[:-1].numel(), Split(), **operands, top_k=weights.shape[-1])

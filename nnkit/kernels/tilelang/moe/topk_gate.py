@@ -4,7 +4,7 @@ from torch import Tensor
 
 import tilelang.language.common as T
 from nnkit.kernels.tilelang.launch import run
-from nnkit.kernels.tilelang.moe.selection import Ranking, rank_key
+from nnkit.kernels.tilelang.moe.best_experts import Ranking, rank_key
 from nnkit.kernels.tilelang.operands import reads, writes
 from nnkit.kernels.tilelang.plan import Split
 from nnkit.kernels.tilelang.team import Row, Team, filled
@@ -22,6 +22,6 @@ def _topk_gate(team: Team, scores: Row, out: Row, experts: int, top_k: int) -> N
             out[rank] = chosen
 
 
-def topk_gate(scores: Tensor, top_k: int, out: Tensor) -> None:
+def topk_gate_forward(scores: Tensor, top_k: int, out: Tensor) -> None:
     experts, operands = scores.shape[-1], reads(scores=scores) | writes(out=out)
     run(_topk_gate, scores.shape[:-1].numel(), Split(experts), **operands, experts=experts, top_k=top_k)

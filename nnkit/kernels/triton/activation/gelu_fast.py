@@ -5,7 +5,8 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import narrow, quick_sigmoid
-from nnkit.kernels.triton.launch import FUSING, cdiv
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.tiles import FUSING, cdiv
 
 # A program's values, and warps.
 _SIZE, _WARPS = 2048, 8
@@ -27,7 +28,7 @@ def _apply(x_ptr: tl.tensor, grad_ptr: tl.tensor, out_ptr: tl.tensor, offsets: t
     tl.store(out_ptr + offsets, narrow(result, out_ptr.dtype.element_ty), mask)
 
 
-@triton.jit(do_not_specialize=["count"])
+@jit_kernel(do_not_specialize=["count"])
 def _gelu_fast(x_ptr: tl.tensor, grad_ptr: tl.tensor, out_ptr: tl.tensor, count: tl.int64, SIZE: tl.constexpr) -> None:
     start = tl.program_id(0).to(tl.int64) * SIZE
     if start + SIZE <= count:
@@ -45,7 +46,7 @@ def _launch(x: Tensor, grad: Tensor | None, out: Tensor) -> None:
     _gelu_fast[(cdiv(count, _SIZE),)](x, grad, out, count, _SIZE, num_warps=_WARPS, **FUSING)
 
 
-def gelu_fast(x: Tensor, out: Tensor) -> None:
+def gelu_fast_forward(x: Tensor, out: Tensor) -> None:
     _launch(x, None, out)
 
 

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.activation.swiglu import clamped, load_swiglu
 from nnkit.kernels.triton.activation.tiling import own_offsets, run_length, streaming_tile, tile_grid
 from nnkit.kernels.triton.device import load, quick_sigmoid, store
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.quant.formats import to_e4m3
 
 # A tile's columns at most, its values, and warps.
 _TILES = {"forward": (1024, 1024, 4), "scaled": (1024, 1024, 4), "backward": (1024, 1024, 4)}
 
 
-@triton.jit(do_not_specialize=["rows"])
+@jit_kernel(do_not_specialize=["rows"])
 def _silu_and_mul(
     x_ptr: tl.tensor,
     scale_ptr: tl.tensor,
@@ -40,7 +40,7 @@ def _silu_and_mul(
         store(out_ptr + target, value, mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@jit_kernel(do_not_specialize=["rows"])
 def _silu_and_mul_backward(
     x_ptr: tl.tensor,
     grad_ptr: tl.tensor,
@@ -65,7 +65,7 @@ def _silu_and_mul_backward(
     store(grad_x_ptr + pair + WIDTH, grad_up, mask)
 
 
-def silu_and_mul(
+def silu_and_mul_forward(
     x: Tensor, limit: float | None, scale_tensor: Tensor | None, scale: float | None, dtype: torch.dtype, out: Tensor
 ) -> None:
     width, fp8 = out.shape[-1], dtype == torch.float8_e4m3fn

@@ -7,7 +7,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import own_tile
-from nnkit.kernels.triton.launch import Tile, cdiv, row_tile
+from nnkit.kernels.triton.tiles import Tile, cdiv, row_tile
 
 
 @triton.jit

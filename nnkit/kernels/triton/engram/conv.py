@@ -6,7 +6,6 @@ fill those sums, so a token's bits do not depend on where its program starts.
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, quick_sigmoid, store
 from nnkit.kernels.triton.engram.conv_chains import (
@@ -19,10 +18,11 @@ from nnkit.kernels.triton.engram.conv_chains import (
     share_chains,
     taps_first,
 )
-from nnkit.kernels.triton.launch import Tile, power_of_two
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.tiles import Tile, power_of_two
 
 
-@triton.jit(do_not_specialize=["tokens", "length", "steps"])
+@jit_kernel(do_not_specialize=["tokens", "length", "steps"])
 def _conv(
     x_ptr: tl.tensor,
     kv_ptr: tl.tensor,

@@ -21,11 +21,12 @@ from nnkit.kernels.triton.engram.conv_chains import (
     taps_first,
 )
 from nnkit.kernels.triton.engram.gate_backward import gate_backward
-from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.partial_sums import sum_partials
+from nnkit.kernels.triton.tiles import Tile, cdiv, power_of_two
 
 
-@triton.jit(do_not_specialize=["tokens", "length", "steps"])
+@jit_kernel(do_not_specialize=["tokens", "length", "steps"])
 def _conv_backward(
     grad_ptr: tl.tensor,
     kv_ptr: tl.tensor,
@@ -120,7 +121,7 @@ def _add_products(totals: tl.tuple, factor: tl.tensor, terms: tl.tuple) -> tl.tu
     return result
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _norm_backward(
     scale_partials_ptr: tl.tensor,
     norms_ptr: tl.tensor,

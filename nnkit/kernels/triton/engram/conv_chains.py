@@ -12,7 +12,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load
-from nnkit.kernels.triton.launch import Tile, cdiv, hardware, loop_count, power_of_two
+from nnkit.kernels.triton.tiles import Tile, cdiv, hardware, loop_count, power_of_two
 
 # The smallest `links` of a token that sees the history.
 SEES_HISTORY = tl.constexpr(16)

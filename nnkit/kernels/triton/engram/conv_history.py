@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, own_tile
 from nnkit.kernels.triton.engram.conv_statistics import document_age
-from nnkit.kernels.triton.launch import cdiv, row_tile
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.tiles import cdiv, row_tile
 
 
-@triton.jit(do_not_specialize=["rows", "length"])
+@jit_kernel(do_not_specialize=["rows", "length"])
 def _conv_history(
     history_ptr: tl.tensor,
     kv_ptr: tl.tensor,

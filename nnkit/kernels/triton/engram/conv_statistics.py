@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, tile_rows
 from nnkit.kernels.triton.engram.gate import gate_forward
-from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two, row_tile
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.tiles import Tile, cdiv, power_of_two, row_tile
 
 
 @triton.jit
@@ -42,7 +43,7 @@ def document_age(
     return age
 
 
-@triton.jit(do_not_specialize=["tokens", "length"])
+@jit_kernel(do_not_specialize=["tokens", "length"])
 def _conv_statistics(
     kv_ptr: tl.tensor,
     mask_ptr: tl.tensor,
@@ -107,7 +108,7 @@ def conv_statistics(
     links: Tensor,
 ) -> None:
     (length, streams, width), tokens, tile = x.shape[-3:], links.numel(), _tile(x)
-    gate_forward(x, kv, weight_hidden, weight_embed, mask, clamp_value, eps, True, None, stats)
+    gate_forward(x, kv, weight_hidden, weight_embed, clamp_value, eps, mask, True, None, stats)
     _conv_statistics[(cdiv(tokens, tile.rows),)](
         *(kv, mask, document_ids, last_document, stats, norms, links, tokens, length, norm_eps),
         *(dilation, streams, power_of_two(streams), width),

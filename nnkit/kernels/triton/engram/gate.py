@@ -11,7 +11,8 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, sigmoid, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two, row_tile, share_rows
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.tiles import Tile, cdiv, power_of_two, row_tile, share_rows
 
 WHOLE, REDUCE, APPLY = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
@@ -35,7 +36,7 @@ def row_totals(
     return totals
 
 
-@triton.jit(do_not_specialize=["tokens", "steps"])
+@jit_kernel(do_not_specialize=["tokens", "steps"])
 def _gate(
     x_ptr: tl.tensor,
     kv_ptr: tl.tensor,
@@ -117,9 +118,9 @@ def gate_forward(
     kv: Tensor,
     weight_hidden: Tensor,
     weight_embed: Tensor,
-    mask: Tensor | None,
     clamp_value: float,
     eps: float,
+    mask: Tensor | None,
     save: bool,
     out: Tensor | None,
     stats: Tensor,

@@ -14,8 +14,9 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, store, tile_rows
 from nnkit.kernels.triton.engram.gate import REDUCE, phases, row_totals
-from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two, row_tile, share_rows
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.partial_sums import launch_over_sums, own_sums
+from nnkit.kernels.triton.tiles import Tile, cdiv, power_of_two, row_tile, share_rows
 
 
 @triton.jit
@@ -23,7 +24,7 @@ def _unmasked(mask_ptr: tl.tensor, token: tl.tensor, tokens: int) -> tl.tensor:
     return tl.load(mask_ptr + token, token < tokens, other=0) != 0
 
 
-@triton.jit(do_not_specialize=["tokens", "steps"])
+@jit_kernel(do_not_specialize=["tokens", "steps"])
 def _gate_backward(
     grad_ptr: tl.tensor,
     x_ptr: tl.tensor,
@@ -113,7 +114,7 @@ def _gate_backward(
         tl.store(weight_partials + weight_at, tl.sum(grad_weight, 0, keep_dims=True), column < WIDTH)
 
 
-@triton.jit(do_not_specialize=["count"])
+@jit_kernel(do_not_specialize=["count"])
 def _sum_weight_grads(
     partials_ptr: tl.tensor,
     count: int,

@@ -8,7 +8,8 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import tile_rows
-from nnkit.kernels.triton.launch import ASSERTING, Tile, cdiv, power_of_two
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.tiles import ASSERTING, Tile, cdiv, power_of_two
 
 _DEAD = tl.constexpr(-1)
 
@@ -46,7 +47,7 @@ def _store_rows(
     tl.device_assert(valid, "vocab_sizes, offsets: expected positive sizes and every column's rows in [0, 2^31)")
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _hash(
     ids_ptr: tl.tensor,
     constants: tl.tuple,
@@ -64,7 +65,7 @@ def _hash(
     _store_rows(window, constants, out_ptr, token, token < tokens, tokens, HEADS, COLUMNS)
 
 
-@triton.jit(do_not_specialize=["tokens", "length", "tiles", "vocab_size", "pad_id"])
+@jit_kernel(do_not_specialize=["tokens", "length", "tiles", "vocab_size", "pad_id"])
 def _rows(
     ids_ptr: tl.tensor,
     constants: tl.tuple,

@@ -6,8 +6,9 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import store, tile_rows
-from nnkit.kernels.triton.launch import ASSERTING, Tile, cdiv, loop_count, row_tile
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.quant.formats import from_e4m3, from_e8m0
+from nnkit.kernels.triton.tiles import ASSERTING, Tile, cdiv, loop_count, row_tile
 
 _GROUP = 32
 # Enough reads in flight to fill the bus, on few enough multiprocessors to leave the rest to the layers before.
@@ -22,7 +23,7 @@ def _own_rows(rows_ptr: tl.tensor, order_ptr: tl.tensor, lookup: tl.tensor, look
     return row, (row >= 0) & (row <= last_row), target
 
 
-@triton.jit(do_not_specialize=["lookups", "steps", "last_row"])
+@jit_kernel(do_not_specialize=["lookups", "steps", "last_row"])
 def _lookup(
     rows_ptr: tl.tensor,
     order_ptr: tl.tensor,
@@ -46,7 +47,7 @@ def _lookup(
         tl.device_assert(valid, "rows: expected ids from 0 to num_rows - 1")
 
 
-@triton.jit(do_not_specialize=["lookups", "steps", "last_row"])
+@jit_kernel(do_not_specialize=["lookups", "steps", "last_row"])
 def _lookup_fp8(
     rows_ptr: tl.tensor,
     order_ptr: tl.tensor,
@@ -79,7 +80,7 @@ def _tile(table: Tensor) -> Tile:
     return row_tile(table.shape[1], 1024, 8192 // table.itemsize, 4)
 
 
-def lookup(rows: Tensor, table: Tensor, scales: Tensor | None, out: Tensor) -> None:
+def lookup_forward(rows: Tensor, table: Tensor, scales: Tensor | None, out: Tensor) -> None:
     (num_rows, width), lookups, tile = table.shape, rows.numel(), _tile(table)
     pieces = 1 if scales is None else width // _GROUP
     tiles = cdiv(lookups * pieces, tile.rows)

@@ -3,15 +3,18 @@
 `stats` [T, mixes + 1] keeps what backward needs: the normalised projection, then rstd.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, sigmoid, tile_rows
-from nnkit.kernels.triton.launch import cdiv, power_of_two
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.mhc.project import project
 from nnkit.kernels.triton.mhc.sinkhorn import balance, matrix_cells, matrix_tile
 from nnkit.kernels.triton.mhc.streams import sum_splits
+from nnkit.kernels.triton.tiles import cdiv, power_of_two
 
 
 @triton.jit
@@ -20,7 +23,7 @@ def _pick(values: tl.tensor, index: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     return tl.gather(values, tl.broadcast_to(tl.where(wanted, index, 0), (values.shape[0], index.shape[1])), 1)
 
 
-@triton.jit(
+@jit_kernel(
     do_not_specialize=["tokens"], do_not_specialize_on_alignment=["base_ptr", "pre_ptr", "post_ptr", "comb_ptr"]
 )
 def _coefficients(
@@ -64,44 +67,18 @@ def _coefficients(
 
 
 def finish_coefficients(
-    partials: Tensor,
-    width: int,
-    scale: Tensor,
-    base: Tensor,
-    iters: int,
-    eps: float,
-    norm_eps: float,
-    stats: Tensor,
-    pre: Tensor,
-    post: Tensor | None,
-    comb: Tensor | None,
+    partials: Tensor, width: int, scale: Tensor, base: Tensor, iters: int, eps: float, norm_eps: float, *outputs: Any
 ) -> None:
-    (tokens, splits, _), streams = partials.shape, pre.shape[-1]
+    """`outputs` are pre, post, comb and stats. A head has None for the two in the middle."""
+    (tokens, splits, _), (pre, post, comb, stats), mixes = partials.shape, outputs, base.shape[0]
+    streams = pre.shape[-1]
     tile = matrix_tile(streams)
     _coefficients[(cdiv(tokens, tile.rows),)](
         *(partials, scale, base, stats, pre, post, comb, tokens, eps, norm_eps),
-        *(iters, streams, width, base.shape[0], splits, power_of_two(base.shape[0] + 1)),
+        *(iters, streams, width, mixes, splits, power_of_two(mixes + 1)),
         **tile.options(),
     )
 
 
-def coefficients_forward(
-    x: Tensor,
-    fn: Tensor,
-    scale: Tensor,
-    base: Tensor,
-    iters: int,
-    eps: float,
-    norm_eps: float,
-    stats: Tensor,
-    pre: Tensor,
-    post: Tensor,
-    comb: Tensor,
-) -> None:
-    finish_coefficients(project(x, fn), x.shape[-1], scale, base, iters, eps, norm_eps, stats, pre, post, comb)
-
-
-def head_forward(
-    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float, norm_eps: float, stats: Tensor, pre: Tensor
-) -> None:
-    finish_coefficients(project(x, fn), x.shape[-1], scale, base, 0, eps, norm_eps, stats, pre, None, None)
+def coefficients_forward(x: Tensor, fn: Tensor, *rest: Any) -> None:
+    finish_coefficients(project(x, fn), x.shape[-1], *rest)

@@ -8,9 +8,10 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, sigmoid, tile_rows
-from nnkit.kernels.triton.launch import cdiv
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.mhc.sinkhorn import balance_backward, matrix_cells, matrix_tile
 from nnkit.kernels.triton.partial_sums import launch_over_sums, own_sums
+from nnkit.kernels.triton.tiles import cdiv
 
 
 @triton.jit
@@ -19,7 +20,7 @@ def _sigmoid_slope(logit: tl.tensor) -> tl.tensor:
     return sigmoid(logit) * sigmoid(-logit)
 
 
-@triton.jit(
+@jit_kernel(
     do_not_specialize=["tokens"], do_not_specialize_on_alignment=["base_ptr", "grad_comb_ptr", "grad_projection_ptr"]
 )
 def _coefficients_backward(
@@ -82,7 +83,7 @@ def _coefficients_backward(
     tl.store(x_factor_ptr + token, -along_mix[:, None] * rstd * rstd / (STREAMS * WIDTH), live)
 
 
-@triton.jit(do_not_specialize=["count"])
+@jit_kernel(do_not_specialize=["count"])
 def _sum_base_and_scale(
     partials_ptr: tl.tensor,
     count: int,

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, own_tile, store
-from nnkit.kernels.triton.launch import cdiv, row_tile
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.tiles import cdiv, row_tile
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _expand(
     single_ptr: tl.tensor,
     streams_ptr: tl.tensor,

@@ -2,17 +2,17 @@
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import narrow_for_reuse, own_tile, store
-from nnkit.kernels.triton.launch import Tile, cdiv, row_tile
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.mhc.streams import load_coefficients, load_each, next_stream, weighted_sum
+from nnkit.kernels.triton.tiles import Tile, cdiv, row_tile
 
 # The layers are unrolled, so a longer run is cut into launches that bound compile time and registers.
 _LAYERS_PER_LAUNCH = 12
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _recompute(
     x_ptr: tl.tensor,
     pre_ptrs: tl.tuple,
@@ -60,7 +60,7 @@ def _tile(width: int) -> Tile:
     return row_tile(width, 1024, 1024)
 
 
-def multilayer_recompute(
+def multilayer_recompute_forward(
     x: Tensor, pres: list[Tensor], ys: list[Tensor], posts: list[Tensor], combs: list[Tensor], outputs: list[Tensor]
 ) -> None:
     (streams, width), tokens, tile = x.shape[-2:], x.shape[:-2].numel(), _tile(x.shape[-1])

@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, own_tile, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, row_tile
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.mhc.streams import (
     add_dots,
     add_unmixed,
@@ -16,9 +15,10 @@ from nnkit.kernels.triton.mhc.streams import (
     weighted_sum,
     zeros_each,
 )
+from nnkit.kernels.triton.tiles import Tile, cdiv, row_tile
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _post(
     y_ptr: tl.tensor,
     x_ptr: tl.tensor,
@@ -43,7 +43,7 @@ def _post(
         store(out_ptr + at + j * WIDTH, next_stream(y, x, post, comb, j), mask)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _post_backward(
     grad_ptr: tl.tensor,
     y_ptr: tl.tensor,

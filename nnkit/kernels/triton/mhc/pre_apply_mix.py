@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, own_tile, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, row_tile
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.mhc.streams import (
     add_dots,
     load_coefficients,
@@ -14,10 +13,11 @@ from nnkit.kernels.triton.mhc.streams import (
     weighted_sum,
     zeros_each,
 )
+from nnkit.kernels.triton.tiles import Tile, cdiv, row_tile
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _mix(
+@jit_kernel(do_not_specialize=["tokens"])
+def _pre_apply_mix(
     x_ptr: tl.tensor,
     pre_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -34,8 +34,8 @@ def _mix(
     store(out_ptr + token * WIDTH + column, weighted_sum(load_coefficients(pre_ptr, token, live, STREAMS), x), mask)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _mix_backward(
+@jit_kernel(do_not_specialize=["tokens"])
+def _pre_apply_mix_backward(
     grad_ptr: tl.tensor,
     x_ptr: tl.tensor,
     pre_ptr: tl.tensor,
@@ -73,18 +73,22 @@ def _backward_tile(width: int) -> Tile:
     return row_tile(width, 1024, 1024)
 
 
-def mix_forward(x: Tensor, pre: Tensor, out: Tensor) -> None:
+def pre_apply_mix_forward(x: Tensor, pre: Tensor, out: Tensor) -> None:
     streams, width = x.shape[-2:]
     tokens, tile = pre.numel() // streams, _forward_tile(width)
     grid = (cdiv(tokens, tile.rows) * cdiv(width, tile.columns),)
-    _mix[grid](x, pre, out, tokens, streams, width, **tile.options())
+    _pre_apply_mix[grid](x, pre, out, tokens, streams, width, **tile.options())
 
 
-def mix_backward(grad: Tensor, x: Tensor, pre: Tensor | None, grad_x: Tensor | None, grad_pre: Tensor) -> None:
+def pre_apply_mix_backward(
+    grad: Tensor, x: Tensor, pre: Tensor | None, grad_x: Tensor | None, grad_pre: Tensor
+) -> None:
     streams, width = x.shape[-2:]
     tokens, tile = grad.numel() // width, _backward_tile(width)
-    _mix_backward[(cdiv(tokens, tile.rows),)](grad, x, pre, grad_x, grad_pre, tokens, streams, width, **tile.options())
+    _pre_apply_mix_backward[(cdiv(tokens, tile.rows),)](
+        grad, x, pre, grad_x, grad_pre, tokens, streams, width, **tile.options()
+    )
 
 
-def mix_coefficient_grad(grad: Tensor, x: Tensor, grad_pre: Tensor) -> None:
-    mix_backward(grad, x, None, None, grad_pre)
+def pre_grad(grad: Tensor, x: Tensor, grad_pre: Tensor) -> None:
+    pre_apply_mix_backward(grad, x, None, None, grad_pre)

@@ -6,8 +6,8 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import INTERPRETED, narrow, narrow_for_reuse
-from nnkit.kernels.triton.launch import hardware, power_of_two
 from nnkit.kernels.triton.mhc.streams import quarters
+from nnkit.kernels.triton.tiles import hardware, power_of_two
 
 
 def precision(x: Tensor) -> str:
@@ -18,7 +18,7 @@ def precision(x: Tensor) -> str:
 
 def is_tuned(x: Tensor) -> bool:
     """Whether the large, pipelined tiles fit. Other streams and devices get small ones that fit anywhere."""
-    return x.dtype == torch.bfloat16 and x.shape[-2] <= 4 and hardware(x.device).roomy
+    return x.dtype == torch.bfloat16 and x.shape[-2] <= 4 and hardware(x.device).large_shared_memory
 
 
 def padded_mixes(mixes: int) -> int:

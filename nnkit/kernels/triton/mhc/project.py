@@ -9,7 +9,7 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import lane_sums, load, narrow_for_reuse, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, share_rows
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.mhc.products import (
     add_product,
     group_columns,
@@ -21,6 +21,7 @@ from nnkit.kernels.triton.mhc.products import (
     split_wide,
 )
 from nnkit.kernels.triton.mhc.streams import load_coefficients, load_each, next_stream, store_dots, weighted_sum
+from nnkit.kernels.triton.tiles import Tile, cdiv, share_rows
 
 # Where a program walks along the width, it takes this many columns, or more to keep the partial sums few.
 _SPAN = 256
@@ -47,7 +48,7 @@ def _fn_tile(
     return tile
 
 
-@triton.jit(do_not_specialize=["tokens", "steps"], do_not_specialize_on_alignment=["partials_ptr"])
+@jit_kernel(do_not_specialize=["tokens", "steps"], do_not_specialize_on_alignment=["partials_ptr"])
 def _project(
     x_ptr: tl.tensor,
     fn_ptr: tl.tensor,

@@ -2,16 +2,15 @@
 
     grad_xᵢ = grad_projection·fnᵢ + x_factor·xᵢ + preᵢ·grad_mixed + Σⱼ comb[i, j]·grad_outⱼ
 
-A program keeps a few columns of fn and of its gradient, and walks over the tokens. At a border between blocks, where
+A program keeps a few columns of fn and of its gradient, and walks over the tokens. Between two blocks, where
 x = mhc_post(y, before, last_post, last_comb), the same pass also gives that update's gradients.
 """
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, narrow_for_reuse, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, share_rows
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.mhc.products import (
     add_product,
     back_project,
@@ -34,9 +33,10 @@ from nnkit.kernels.triton.mhc.streams import (
     zeros_each,
 )
 from nnkit.kernels.triton.partial_sums import sum_partials
+from nnkit.kernels.triton.tiles import Tile, cdiv, share_rows
 
 
-@triton.jit(do_not_specialize=["tokens", "steps"], do_not_specialize_on_alignment=["dots_ptr"])
+@jit_kernel(do_not_specialize=["tokens", "steps"], do_not_specialize_on_alignment=["dots_ptr"])
 def _project_backward(
     x_ptr: tl.tensor,
     grad_projection_ptr: tl.tensor,
@@ -153,21 +153,21 @@ def launch(
     inputs: tuple[Tensor | None, ...],
     grad_x: Tensor,
     grad_fn: Tensor,
-    border: tuple[Tensor, ...] | None = None,
+    update: tuple[Tensor, ...] | None = None,
     dot_count: int = 0,
 ) -> Tensor | None:
-    """`inputs` are those of `project_backward`, and `border` is y, before, last_post, last_comb and grad_y.
+    """`inputs` are those of `project_backward`, and `update` is y, before, last_post, last_comb and grad_y.
 
-    At a border, returns the partial sums [T, splits, dot_count] of the coefficients' gradients.
+    With it, returns the partial sums [T, splits, dot_count] of the coefficients' gradients.
     """
     (streams, width), mixes = grad_x.shape[-2:], grad_fn.shape[0]
     tokens, tile = grad_x.shape[:-2].numel(), _tile(grad_x, mixes)
     splits = cdiv(width, tile.columns)
     programs, steps = share_rows(tokens, tile, grad_fn.device, splits)
     partials = grad_fn.new_empty(programs, *grad_fn.shape)
-    dots = grad_fn.new_empty(tokens, splits, dot_count) if border else None
+    dots = grad_fn.new_empty(tokens, splits, dot_count) if update else None
     _project_backward[(splits, programs)](
-        *(*inputs, grad_x, partials, *(border or (None,) * 5), dots, tokens, steps),
+        *(*inputs, grad_x, partials, *(update or (None,) * 5), dots, tokens, steps),
         *(dot_count, streams, width, mixes, padded_mixes(mixes), group_size(grad_x), precision(grad_x), tile.stages),
         **tile.options(),
     )

@@ -5,7 +5,8 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.tiles import Tile, cdiv, power_of_two
 
 
 @triton.jit
@@ -66,7 +67,7 @@ def balance_backward(
     return tl.reshape(softmax * (grad - tl.sum(grad * softmax, 2, keep_dims=True)), logits.shape)
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["logits_ptr", "grad_ptr", "out_ptr"])
+@jit_kernel(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["logits_ptr", "grad_ptr", "out_ptr"])
 def _sinkhorn(
     logits_ptr: tl.tensor,
     grad_ptr: tl.tensor,

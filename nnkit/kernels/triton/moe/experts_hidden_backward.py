@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.activation.swiglu import clamped
 from nnkit.kernels.triton.device import load, loop_bound, quick_sigmoid
-from nnkit.kernels.triton.launch import cdiv
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.moe.experts_operands import (
     load_rows,
     matrices_operand,
@@ -23,6 +23,7 @@ from nnkit.kernels.triton.moe.experts_operands import (
 )
 from nnkit.kernels.triton.moe.experts_sort import Plan
 from nnkit.kernels.triton.moe.experts_tiles import ProductTile
+from nnkit.kernels.triton.tiles import cdiv
 
 # Rows per step of the epilogue.
 _STRIP = 16
@@ -69,7 +70,7 @@ def _activation_backward(
     return share
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@jit_kernel(do_not_specialize=["tiles"])
 def _experts_hidden_backward(
     grad: tl.tensor,
     matrices: tl.tensor,

@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import loop_bound
-from nnkit.kernels.triton.launch import cdiv
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.moe.experts_operands import (
     matrices_operand,
     multiply,
@@ -17,9 +16,10 @@ from nnkit.kernels.triton.moe.experts_operands import (
 from nnkit.kernels.triton.moe.experts_sort import Plan
 from nnkit.kernels.triton.moe.experts_tiles import ProductTile
 from nnkit.kernels.triton.product_tiles import own_turns, pieces_of
+from nnkit.kernels.triton.tiles import cdiv
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@jit_kernel(do_not_specialize=["tiles"])
 def _experts_linear(
     source: tl.tensor,
     matrices: tl.tensor,

@@ -5,13 +5,13 @@
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, own_tile, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two, row_tile
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.tiles import Tile, cdiv, power_of_two, row_tile
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _spread_tokens(
     source_ptr: tl.tensor,
     places_ptr: tl.tensor,
@@ -34,7 +34,7 @@ def _spread_tokens(
             store(target, values.to(tl.float32) * load(gains_ptr + token * TOP_K + choice, row >= 0), mask)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _sum_rows(
     rows_ptr: tl.tensor,
     places_ptr: tl.tensor,
@@ -55,7 +55,7 @@ def _sum_rows(
     store(out_ptr + token * WIDTH + column, total, (token < tokens) & (column < WIDTH))
 
 
-@triton.jit(do_not_specialize=["slots"])
+@jit_kernel(do_not_specialize=["slots"])
 def _sum_shares(
     shares_ptr: tl.tensor,
     places_ptr: tl.tensor,

@@ -7,8 +7,9 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.launch import FUSING, cdiv
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.moe.experts_operands import store_span
+from nnkit.kernels.triton.tiles import FUSING, cdiv
 
 # Slots per program, and experts per step. Each is compared with each.
 _CHUNK = 128
@@ -38,7 +39,7 @@ def load_experts(indices_ptr: tl.tensor, slot: tl.tensor, slots: tl.tensor, EXPE
     return tl.where((index >= 0) & (index < EXPERTS), index, EXPERTS).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["slots"])
+@jit_kernel(do_not_specialize=["slots"])
 def _count_slots(
     indices_ptr: tl.tensor,
     counts_ptr: tl.tensor,
@@ -55,7 +56,7 @@ def _count_slots(
         tl.store(counts_ptr + expert.to(tl.int64) * tl.num_programs(0) + chunk, count, expert < EXPERTS)
 
 
-@triton.jit(do_not_specialize=["chunks"])
+@jit_kernel(do_not_specialize=["chunks"])
 def _scan_counts(
     counts_ptr: tl.tensor, earlier_ptr: tl.tensor, loads_ptr: tl.tensor, chunks: int, BLOCK: tl.constexpr
 ) -> None:
@@ -103,7 +104,7 @@ def _list_expert(
         done += BLOCK
 
 
-@triton.jit(do_not_specialize=["slots"])
+@jit_kernel(do_not_specialize=["slots"])
 def _place_slots(
     indices_ptr: tl.tensor,
     weights_ptr: tl.tensor,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nnkit.kernels.triton.launch import FUSING, hardware, power_of_two
+from nnkit.kernels.triton.tiles import FUSING, hardware, power_of_two
 
 
 class ProductTile(NamedTuple):
@@ -83,7 +83,7 @@ def many_token_tiles(width: int, size: int, dtype: torch.dtype, device: torch.de
     if dtype == torch.float32 or width % 8 or size % 8:
         tiles = Tiles(*[_SMALL] * 6)
     else:
-        tiles = HOPPER if hardware(device).roomy else Tiles(*[_MEDIUM] * 6)
+        tiles = HOPPER if hardware(device).large_shared_memory else Tiles(*[_MEDIUM] * 6)
     columns, depths = (2 * size, width, size, width, width, size), (width, size, width, 2 * size, None, None)
     return Tiles(*map(_fitted, tiles, columns, depths))
 
@@ -91,5 +91,5 @@ def many_token_tiles(width: int, size: int, dtype: torch.dtype, device: torch.de
 @functools.cache
 def few_token_tile(width: int, size: int, itemsize: int, device: torch.device) -> ProductTile:
     """The tile of both forward products, for weights of `itemsize` bytes."""
-    shrink = 4 if width % 8 or size % 8 else itemsize // 2 * (1 if hardware(device).roomy else 2)
+    shrink = 4 if width % 8 or size % 8 else itemsize // 2 * (1 if hardware(device).large_shared_memory else 2)
     return _FEW._replace(depth=_FEW.depth // shrink)

@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 from nnkit.kernels.triton.activation.swiglu import clamped
 from nnkit.kernels.triton.device import load, narrow_for_reuse, quick_sigmoid
-from nnkit.kernels.triton.launch import cdiv, power_of_two
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.moe.experts_operands import multiply, own_span, span_rows, store_rows, store_span
 from nnkit.kernels.triton.moe.experts_sort import Plan, load_experts
 from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS, ProductTile
 from nnkit.kernels.triton.product_tiles import halves
+from nnkit.kernels.triton.tiles import cdiv, power_of_two
 
 
 @triton.jit
@@ -36,7 +37,7 @@ def _activate(
     store_rows(hidden_ptr, span, start, gate * quick_sigmoid(gate) * up * weight, SIZE, SIZE)
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@jit_kernel(do_not_specialize=["tiles"])
 def _experts_up(
     x_ptr: tl.tensor,
     matrices_ptr: tl.tensor,
@@ -66,7 +67,7 @@ def _experts_up(
         _activate(total, weight, limit, hidden_ptr, pre_ptr, span, start, SIZE)
 
 
-@triton.jit(do_not_specialize=["slots"])
+@jit_kernel(do_not_specialize=["slots"])
 def _experts_up_unsorted(
     x_ptr: tl.tensor,
     matrices_ptr: tl.tensor,

@@ -2,16 +2,16 @@
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, store, tile_rows
-from nnkit.kernels.triton.launch import Tile, cdiv, power_of_two
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.tiles import Tile, cdiv, power_of_two
 
 # Weights per program.
 ELEMENTS = 512
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _normalize_weight(
     weights_ptr: tl.tensor,
     grad_ptr: tl.tensor,
@@ -33,11 +33,11 @@ def _normalize_weight(
         store(out_ptr + at, (grad - tl.sum(grad * shares, 1, keep_dims=True)) / total, mask)
 
 
-def normalize_backward(weights: Tensor, grad: Tensor | None, out: Tensor) -> None:
+def normalize_weight_backward(weights: Tensor, grad: Tensor | None, out: Tensor) -> None:
     top_k = weights.shape[-1]
     tokens, tile = weights.numel() // top_k, Tile(ELEMENTS // power_of_two(top_k), power_of_two(top_k))
     _normalize_weight[(cdiv(tokens, tile.rows),)](weights, grad, out, tokens, top_k, **tile.options())
 
 
-def normalize_forward(weights: Tensor, out: Tensor) -> None:
-    normalize_backward(weights, None, out)
+def normalize_weight_forward(weights: Tensor, out: Tensor) -> None:
+    normalize_weight_backward(weights, None, out)

@@ -2,11 +2,10 @@
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import own_rows
-from nnkit.kernels.triton.launch import cdiv
-from nnkit.kernels.triton.moe.selection import (
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.moe.best_experts import (
     SLOTS,
     best_experts,
     chunk_columns,
@@ -14,9 +13,10 @@ from nnkit.kernels.triton.moe.selection import (
     load_chunks,
     row_options,
 )
+from nnkit.kernels.triton.tiles import cdiv
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _topk_gate(
     scores_ptr: tl.tensor,
     indices_ptr: tl.tensor,
@@ -38,6 +38,6 @@ def _topk_gate(
     tl.store(indices_ptr + token * TOP_K + slot, best_experts(keys, experts, TOP_K), exists & (slot < TOP_K))
 
 
-def topk_gate(scores: Tensor, top_k: int, indices: Tensor) -> None:
+def topk_gate_forward(scores: Tensor, top_k: int, indices: Tensor) -> None:
     tokens, options = indices.numel() // top_k, row_options(scores.shape[-1])
     _topk_gate[(cdiv(tokens, options["ROWS"]),)](scores, indices, tokens, top_k, **options)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.activation.tiling import own_offsets, run_length, streaming_tile, tile_grid
 from nnkit.kernels.triton.device import store
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.quant.formats import from_e2m1, from_e4m3, from_e8m0
 from nnkit.kernels.triton.quant.groups import own_scales
 
@@ -14,7 +14,7 @@ from nnkit.kernels.triton.quant.groups import own_scales
 _TILES = {torch.float8_e4m3fn: (1024, 4096, 4), torch.uint8: (1024, 2048, 4)}
 
 
-@triton.jit(do_not_specialize=["rows"])
+@jit_kernel(do_not_specialize=["rows"])
 def _dequantize(
     data_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -40,7 +40,7 @@ def _dequantize(
     store(out_ptr + target, tl.reshape(groups, (ROWS, COLUMNS)), mask)
 
 
-def dequantize(data: Tensor, scales: Tensor, by_column: bool, dtype: torch.dtype, out: Tensor) -> None:
+def dequantize_forward(data: Tensor, scales: Tensor, by_column: bool, dtype: torch.dtype, out: Tensor) -> None:
     width = out.shape[-1]
     rows, tile = out.numel() // width, streaming_tile(width, *_TILES[data.dtype])
     group_size = width // scales.shape[0 if by_column else -1]

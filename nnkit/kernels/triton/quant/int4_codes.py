@@ -12,7 +12,8 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import INTERPRETED, await_inputs, load, own_tile, tile_rows
-from nnkit.kernels.triton.launch import cdiv, power_of_two, row_tile
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.tiles import cdiv, power_of_two, row_tile
 from triton.language import target_info
 
 
@@ -43,7 +44,7 @@ def _clear(arrivals_ptr: tl.tensor, row: tl.tensor, live: tl.tensor, BLOCKS: tl.
             tl.store(arrivals_ptr + row * BLOCKS + block, 0, live & (block < BLOCKS))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _int4_unpack(
     packed_ptr: tl.tensor,
     codes_ptr: tl.tensor,
@@ -64,7 +65,7 @@ def _int4_unpack(
         _clear(arrivals_ptr, row, row < tokens, BLOCKS)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _int4_quantize(
     x_ptr: tl.tensor,
     codes_ptr: tl.tensor,

@@ -7,6 +7,7 @@ the weights are unpacked. Few tokens then also fill a narrow instruction.
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import await_inputs, load, loop_bound, narrow
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.product_tiles import element_type, own_turns, pieces_of, tile_at
 from nnkit.kernels.triton.quant.int4_codes import unpack
 
@@ -66,7 +67,7 @@ def _gather_splits(
     return last, total
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit_kernel(do_not_specialize=["tokens"])
 def _int4_product(
     codes: tl.tensor,
     weights: tl.tensor,

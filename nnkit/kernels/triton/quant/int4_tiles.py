@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from nnkit.kernels.triton.launch import cdiv, hardware, power_of_two
+from nnkit.kernels.triton.tiles import cdiv, hardware, power_of_two
 
 
 class Int4Tile(NamedTuple):
@@ -65,7 +65,7 @@ def _class_tile(tokens: int, outputs: int, size: int, group: int, device: torch.
     def programs(tile: Int4Tile) -> int:
         return cdiv(outputs, tile.channels) * cdiv(tokens, tile.tokens)
 
-    if not hardware(device).roomy or size % 16:
+    if not hardware(device).large_shared_memory or size % 16:
         tile = _SMALL
     elif tokens <= 64:
         tile = _FEW_GROUPED if group else _FEW

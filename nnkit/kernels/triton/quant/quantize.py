@@ -8,6 +8,7 @@ import triton.language as tl
 from nnkit.kernels.triton.activation.swiglu import load_swiglu
 from nnkit.kernels.triton.activation.tiling import own_offsets, run_length, streaming_tile, tile_grid
 from nnkit.kernels.triton.device import INTERPRETED, load
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.quant.formats import to_e2m1, to_e4m3
 from nnkit.kernels.triton.quant.groups import own_scales
 
@@ -39,7 +40,7 @@ def _amax(groups: tl.tensor) -> tl.tensor:
     return _larger(largest, 1e-10)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@jit_kernel(do_not_specialize=["rows"])
 def _quantize(
     x_ptr: tl.tensor,
     data_ptr: tl.tensor,
@@ -81,7 +82,7 @@ def _quantize(
     tl.store(scales_ptr + places, scales, live)
 
 
-def quantize(
+def quantize_forward(
     x: Tensor,
     group_size: int,
     fmt: str,

@@ -5,8 +5,9 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, store, tile_rows
-from nnkit.kernels.triton.launch import cdiv
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.sinkhorn.scaled import listed_rows, row_norms, scaled_tile, whole_rows
+from nnkit.kernels.triton.tiles import cdiv
 
 
 @triton.jit
@@ -55,7 +56,7 @@ def _emit(
     store(out, balanced, mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@jit_kernel(do_not_specialize=["rows"])
 def _finalize(
     matrix_ptr: tl.tensor,
     sources_ptr: tl.tensor,

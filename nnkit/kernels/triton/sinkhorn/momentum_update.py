@@ -5,7 +5,8 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, store
-from nnkit.kernels.triton.launch import FUSING, cdiv
+from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.tiles import FUSING, cdiv
 
 _BLOCK = 2048
 
@@ -21,7 +22,7 @@ def _update_block(
     tl.store(direction_ptr + at, tl.fma(momentum, beta, fresh) if NESTEROV else momentum, mask)
 
 
-@triton.jit(do_not_specialize=["count"])
+@jit_kernel(do_not_specialize=["count"])
 def _momentum_update(
     grad_ptr: tl.tensor,
     buffer_ptr: tl.tensor,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load
-from nnkit.kernels.triton.launch import Tile, power_of_two, row_tile
+from nnkit.kernels.triton.tiles import Tile, power_of_two, row_tile
 
 
 def whole_rows(width: int, per_thread: int) -> Tile:

@@ -2,10 +2,9 @@
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, tile_rows
-from nnkit.kernels.triton.launch import share_rows
+from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.partial_sums import launch_over_sums, own_sums
 from nnkit.kernels.triton.sinkhorn.scaled import (
     column_scales,
@@ -15,9 +14,10 @@ from nnkit.kernels.triton.sinkhorn.scaled import (
     scaled_tile,
     whole_rows,
 )
+from nnkit.kernels.triton.tiles import share_rows
 
 
-@triton.jit(do_not_specialize=["rows", "steps"])
+@jit_kernel(do_not_specialize=["rows", "steps"])
 def _step(
     matrix_ptr: tl.tensor,
     sources_ptr: tl.tensor,
@@ -59,7 +59,7 @@ def _step(
     tl.store(partials + column, tl.sum(squares, 0, keep_dims=True), column < WIDTH)
 
 
-@triton.jit(do_not_specialize=["count"])
+@jit_kernel(do_not_specialize=["count"])
 def _finish_columns(
     partials_ptr: tl.tensor,
     count: int,

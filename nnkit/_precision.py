@@ -1,0 +1,28 @@
+"""The precision that definitions compute in."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+
+def compute_dtype(*tensors: Tensor) -> torch.dtype:
+    """float64 if any input is, else float32."""
+    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+
+
+def at_least_float32(dtype: torch.dtype | None) -> torch.dtype:
+    """The dtype for a tensor that must not drop below float32, in a module built with `dtype`."""
+    return torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
+
+
+def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Keeps a matrix product in its operands' dtype."""
+    if device.type == "meta":
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)
+
+
+def rstd(x: Tensor, eps: float) -> Tensor:
+    """(mean(x²) + eps)^-½ over the last dimension, which is dropped."""
+    return torch.rsqrt(x.square().mean(-1) + eps)

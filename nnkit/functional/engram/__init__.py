@@ -1,0 +1,1 @@
+"""Engram's n-gram memory."""

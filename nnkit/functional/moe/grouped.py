@@ -1,0 +1,101 @@
+"""Matrix products over rows that are sorted into groups. The int32 `ends` [G] says where each group stops.
+
+They are custom ops because torch.compile cannot trace a loop over sizes that depend on the data.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nnkit._torch import FLOP_FORMULAS, announce_flops
+
+# What torch's CUDA kernel asks for: addresses and row lengths in multiples of 16 bytes, and under 1024 groups.
+_ALIGNMENT = 16
+_GROUP_LIMIT = 1024
+
+
+def _has_grouped_kernel(rows: Tensor) -> bool:
+    return rows.device.type == "cuda" and rows.dtype == torch.bfloat16
+
+
+def _suits_grouped_mm(rows: Tensor, other_width: int, ends: Tensor) -> bool:
+    aligned = all(width * rows.itemsize % _ALIGNMENT == 0 for width in (rows.shape[1], other_width))
+    return _has_grouped_kernel(rows) and aligned and len(ends) < _GROUP_LIMIT
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    # Flattening also resets the strides of dimensions of size 1, which `contiguous` leaves as they are.
+    flat = tensor.contiguous().view(-1)
+    return (flat.clone() if flat.data_ptr() % _ALIGNMENT else flat).view(tensor.shape)
+
+
+def _occupied(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    """Each group that has rows, and those rows. This waits for the device."""
+    return (
+        (group, slice(start, end)) for group, (start, end) in enumerate(pairwise([0, *ends.tolist()])) if end > start
+    )
+
+
+@torch.library.custom_op("nnkit::grouped_linear", mutates_args=())
+def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """rows [R, K] times their group's weight [G, N, K], transposed: [R, N]. Rows past the last group give 0."""
+    if len(rows) > 0 and _suits_grouped_mm(rows, weight.shape[1], ends):
+        matrices = _packed(weight.mT) if weight.mT.is_contiguous() else _packed(weight).mT
+        unwritten = torch.arange(len(rows), device=rows.device) >= ends[-1]
+        return F.grouped_mm(_packed(rows), matrices, offs=ends).masked_fill_(unwritten.unsqueeze(-1), 0)
+    out = rows.new_zeros(len(rows), weight.shape[1])
+    if len(rows) > 0:
+        for group, span in _occupied(ends):
+            torch.mm(rows[span], weight[group].T, out=out[span])
+    return out
+
+
+@torch.library.custom_op("nnkit::grouped_outer", mutates_args=())
+def _grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    """leftᵀ·right over each group's rows: [G, N, K] from [R, N] and [R, K]."""
+    if len(left) > 0 and _suits_grouped_mm(left, right.shape[1], ends):
+        # torch does not promise to write the product of an empty group.
+        empty = ends.diff(prepend=ends.new_zeros(1)) == 0
+        return F.grouped_mm(_packed(left).T, _packed(right), offs=ends).masked_fill_(empty.view(-1, 1, 1), 0)
+    out = left.new_zeros(len(ends), left.shape[1], right.shape[1])
+    if len(left) > 0:
+        for group, span in _occupied(ends):
+            torch.mm(left[span].T, right[span], out=out[group])
+    return out
+
+
+@grouped_linear.register_fake
+def _(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    return rows.new_empty(rows.shape[0], weight.shape[1])
+
+
+@_grouped_outer.register_fake
+def _(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    return left.new_empty(ends.shape[0], left.shape[1], right.shape[1])
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    rows, weight, ends = ctx.saved_tensors
+    announce_flops()
+    grad_rows = grouped_linear(grad, weight.mT, ends) if ctx.needs_input_grad[0] else None
+    grad_weight = _grouped_outer(grad, rows, ends) if ctx.needs_input_grad[1] else None
+    return grad_rows, grad_weight, None
+
+
+def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    left, right, ends = ctx.saved_tensors
+    return grouped_linear(right, grad, ends), grouped_linear(left, grad.mT, ends), None
+
+
+grouped_linear.register_autograd(_linear_backward, setup_context=_save_inputs)
+_grouped_outer.register_autograd(_outer_backward, setup_context=_save_inputs)
+FLOP_FORMULAS[torch.ops.nnkit.grouped_linear] = lambda rows, weight, ends, out_val: 2 * rows.numel() * weight.shape[1]
+FLOP_FORMULAS[torch.ops.nnkit.grouped_outer] = lambda left, right, ends, out_val: 2 * left.numel() * right.shape[1]

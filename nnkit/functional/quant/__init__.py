@@ -1,0 +1,1 @@
+"""Low-bit formats and their products."""

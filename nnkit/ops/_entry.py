@@ -1,0 +1,115 @@
+"""An op's entry point. It checks the arguments and chooses the backend once for each signature."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import FunctionType, NoneType
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from nnkit import backend as backends
+from nnkit._torch import is_transformed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_KERNELS = Path(__file__).parents[1] / "kernels"
+_CONSTANTS = frozenset({int, float, bool, str, NoneType, torch.dtype})
+# The backend for each signature that a kernel has accepted. Past this many, all are forgotten.
+_chosen: dict[tuple[Any, ...], str] = {}
+_REMEMBERED = 4096
+
+
+def op(
+    definition: Callable[P, R],
+    check: Callable[..., None],
+    *,
+    limit: Callable[..., str | None] | None = None,
+    any_dtype: Sequence[str] = (),
+    has_backends: tuple[str, ...] | None = None,
+    runs_eager: bool = False,
+) -> Callable[[Callable[..., Any]], Callable[P, R]]:
+    """Turn `fused(backend, *arguments)` into an op with the signature of its definition.
+
+    `check`, `limit` and `fused` get every argument, by position. `limit` gives the reason why the kernels decline a
+    call, or None. The first two may read only what `_describe` does, since they are not asked again.
+
+    A backend has the op if it has a file where the definition's lies, unless `has_backends` lists them. The tensors
+    `any_dtype` have no say in the choice. Only with `runs_eager` does `fused` get the eager backend's calls too.
+    """
+    name, signature = definition.__name__, inspect.signature(definition)
+    parameters = list(signature.parameters.values())
+    names, defaults = list(signature.parameters), [each.default for each in parameters]
+    positional = sum(each.kind is not each.KEYWORD_ONLY for each in parameters)
+    required, place = defaults.count(inspect.Parameter.empty), {each: at for at, each in enumerate(names)}
+    # Kernels compile anew for an int where they had a float.
+    floats = [at for at, each in enumerate(parameters) if each.annotation in (float, float | None)]
+    deciding = [at for at, each in enumerate(names) if each not in any_dtype]
+    file = Path(*definition.__module__.split(".")[-2:]).with_suffix(".py")
+    backends.IMPLEMENTED[name] = has_backends or tuple(
+        each for each in backends.KERNEL_BACKENDS if (_KERNELS / each / file).exists()
+    )
+
+    def choose(arguments: list[Any]) -> str:
+        check(*arguments)
+        groups = [arguments[at] if isinstance(arguments[at], (list, tuple)) else [arguments[at]] for at in deciding]
+        tensors = [each for group in groups for each in group if isinstance(each, Tensor)]
+        return backends.select(name, tensors, None if limit is None else limit(*arguments))
+
+    def decorate(fused: Callable[..., Any]) -> Callable[P, R]:
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            given = len(args)
+            arguments, fits = [*args, *defaults[given:]], given <= positional
+            for keyword in kwargs:
+                at = place.get(keyword, -1)
+                arguments[at], fits = kwargs[keyword], fits and at >= given
+            if not fits or (given < required and any(each not in kwargs for each in names[given:required])):
+                # Python words the error.
+                return definition(*args, **kwargs)
+
+            key = None if torch.compiler.is_compiling() or is_transformed() else _describe(name, arguments)
+            backend = None if key is None else _chosen.get(key)
+            if backend is None:
+                backend = choose(arguments)
+                if backend == "eager" and not runs_eager:
+                    return definition(*args, **kwargs)
+                if key is not None and backend != "eager":
+                    if len(_chosen) >= _REMEMBERED:
+                        _chosen.clear()
+                    _chosen[key] = backend
+            for at in floats:
+                if arguments[at] is not None:
+                    arguments[at] = float(arguments[at])
+            return fused(backend, *arguments)
+
+        # torch.compile keeps a few graphs for each code object, which the ops must not share.
+        entry.__code__ = entry.__code__.replace(co_name=name, co_qualname=name)
+        functools.update_wrapper(entry, definition, ("__name__", "__qualname__", "__doc__", "__annotations__"), ())
+        # Pickles name an op by this path.
+        entry.__module__ = "nnkit.ops"
+        return entry
+
+    return decorate
+
+
+def _describe(op: str, arguments: Sequence[Any]) -> tuple[Any, ...] | None:
+    """All that the checks and the choice of backend depend on, or None where that is not known."""
+    key: list[Any] = [op, backends.setting.name]
+    for value in arguments:
+        kind = type(value)
+        if kind in _CONSTANTS:
+            key += (kind, value)
+        elif (kind is Tensor or kind is nn.Parameter) and value.layout is torch.strided and not value.is_nested:
+            key += (value.shape, value.stride(), value.dtype, value.device)
+        elif kind is FunctionType or isinstance(value, nn.Module):
+            key.append(callable)
+        elif kind is torch.Generator:
+            key += (kind, value.device)
+        elif (kind is list or kind is tuple) and (items := _describe(op, value)) is not None:
+            key += (list, items)
+        else:
+            return None
+    return tuple(key)

@@ -1,0 +1,85 @@
+"""moe_experts, with no wait for the GPU in any dtype or size.
+
+Besides the inputs, backward keeps only the gate and up values. Under autocast it casts the matrices again, since their
+copies would outweigh all else that is kept.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from nnkit._autograd import differentiable
+from nnkit.functional.moe import experts as eager
+from nnkit.ops._entry import op
+from nnkit.ops._kernel import kernel, like
+
+# Row numbers, and offsets within one expert's matrix, are 32-bit.
+MAX_SLOTS = 2**29
+MAX_MATRIX = 2**30
+
+
+def _forward_flops(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, indices: Tensor, *_: object) -> int:
+    """Each slot meets three matrices: the gate's, up and down."""
+    return 3 * 2 * indices.numel() * down_proj.shape[1] * down_proj.shape[2]
+
+
+def _backward_flops(grad: Tensor, *arguments: Any) -> int:
+    x, gate_up, down, weights = arguments[-1]
+    return _forward_flops(*arguments) // 3 * (2 * x + 2 * gate_up + down + (x or gate_up or weights))
+
+
+@kernel(flops=_forward_flops)
+def experts_forward(
+    x: Tensor,
+    gate_up_proj: Tensor,
+    down_proj: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    limit: float | None,
+    save: bool,
+) -> tuple[Tensor, Tensor]:
+    """The output and, if `save`, each slot's gate and up values [T·k, 2n], sorted by expert."""
+    return like(x), x.new_empty(indices.numel() if save else 0, gate_up_proj.shape[1])
+
+
+@kernel(flops=_backward_flops)
+def experts_backward(
+    grad: Tensor,
+    x: Tensor,
+    gate_up_proj: Tensor,
+    down_proj: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    pre: Tensor,
+    limit: float | None,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of x, the two matrices and the weights. Those not `wanted` are empty."""
+    inputs = (x, gate_up_proj, down_proj, weights)
+    grads = [like(tensor) if wants else tensor.new_empty(0) for tensor, wants in zip(inputs, wanted, strict=True)]
+    return grads[0], grads[1], grads[2], grads[3]
+
+
+_experts = differentiable(
+    experts_forward, experts_backward, wrt=["x", "gate_up_proj", "down_proj", "weights"], keeps=["pre"]
+)
+
+
+def _limit(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, indices: Tensor, *_: object) -> str | None:
+    if indices.numel() > MAX_SLOTS:
+        return f"the kernels take up to {MAX_SLOTS} indices, got {indices.numel()}"
+    elements = gate_up_proj.shape[1] * gate_up_proj.shape[2]
+    if elements > MAX_MATRIX:
+        return f"the kernels take up to {MAX_MATRIX} elements in one expert's gate_up_proj, got {elements}"
+    return None
+
+
+@op(eager.moe_experts, eager.check_moe_experts, limit=_limit)
+def moe_experts(
+    backend: str, x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, indices: Tensor, weights: Tensor, limit: float
+) -> Tensor:
+    # What this check accepts depends on autocast, which is no part of a signature.
+    dtype = eager.check_product_dtypes(x, gate_up_proj, down_proj)
+    return _experts(
+        backend, x if x.dtype == dtype else x.to(dtype), gate_up_proj, down_proj, indices, weights, limit or None
+    )

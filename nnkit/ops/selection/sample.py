@@ -1,0 +1,47 @@
+"""The draw behind TopKSampler, without a sort."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnkit.functional.selection import sample as eager
+from nnkit.ops._entry import op
+from nnkit.ops._kernel import floats, kernel
+from nnkit.ops.selection.topk import MAX_TOPK
+
+# The best token's mass is 2⁴⁰, and a row's total must fit in int64.
+MAX_VOCABULARY = 2**22
+
+
+@kernel(strided=("logits",))
+def sample_forward(
+    logits: Tensor,
+    most: int | None,
+    top_ks: Tensor | None,
+    temperatures: Tensor | None,
+    top_ps: Tensor | None,
+    min_ps: Tensor | None,
+    temperature: float,
+    top_p: float,
+    min_p: float,
+    seeds: Tensor,
+    positions: Tensor | None,
+    narrow_first: bool,
+) -> tuple[Tensor, Tensor]:
+    return logits.new_empty(logits.shape[:-1], dtype=torch.int64), floats(logits, *logits.shape[:-1])
+
+
+def _limit(logits: Tensor, *_: object) -> str | None:
+    return f"the kernels take vocabularies of up to {MAX_VOCABULARY}" if logits.shape[-1] > MAX_VOCABULARY else None
+
+
+@op(eager.sample, eager.check_sample, limit=_limit, any_dtype=("temperature", "top_p", "min_p"))
+def sample(backend: str, logits: Tensor, most: int | None, top_k: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    *settings, generator, seeds, positions = rest
+    per_row = [setting if isinstance(setting, Tensor) else None for setting in settings]
+    shared = [0.0 if isinstance(setting, Tensor) else min(float(setting), eager.HOTTEST) for setting in settings]
+    seeds = eager.random_bits(logits, generator) if seeds is None else seeds
+    narrow_first = most is not None and most <= MAX_TOPK and most < logits.shape[-1]
+    request: list[Any] = [*per_row, *shared, seeds, positions, narrow_first]
+    return sample_forward(backend, logits, most, top_k, *request)

@@ -1,0 +1,1 @@
+"""The Sinkhorn-momentum step. None of its ops is differentiable."""

@@ -1,0 +1,162 @@
+"""`sinkhorn_update` for a sparse gradient: the same step, without reading the rows that stay still.
+
+A row with no gradient only has its momentum multiplied by β. A step has three kinds of row: touched ones have a
+gradient, coasting ones still move on their momentum, and the rest are under the mask. The decay that a row is owed
+since it was last touched is kept beside it, as is its norm, which says whether it is live.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nnkit._precision import compute_dtype
+from nnkit.functional.sinkhorn import listed_rows as eager
+from nnkit.functional.sinkhorn.step import next_col_scale
+from nnkit.functional.sinkhorn.update import rate_on
+from nnkit.ops._kernel import floats, kernel
+from nnkit.ops.engram.sparse_rows import merge_rows
+from nnkit.ops.sinkhorn.update import (
+    GradNorms,
+    RowShard,
+    Rule,
+    balance_rows,
+    descend_rows,
+    first_round,
+    pass_scratch,
+    select_update,
+)
+
+# Whole-table scans go piece by piece, so that their scratch does not grow with the table.
+_SCAN = 2**24
+
+
+class LazyMomentum(NamedTuple):
+    """The momentum is `buffer`·`row_decay`[:, None], and `row_norm` holds its rows' norms."""
+
+    buffer: Tensor
+    row_decay: Tensor
+    row_norm: Tensor
+
+    @classmethod
+    def of(cls, buffer: Tensor, weight: Tensor, is_zero: bool) -> "LazyMomentum":
+        row_norm = buffer.new_zeros(len(buffer), dtype=compute_dtype(buffer, weight))
+        rows = max(_SCAN // buffer.shape[1], 1)
+        for piece, norms in () if is_zero else zip(buffer.split(rows), row_norm.split(rows), strict=True):
+            torch.linalg.vector_norm(piece, dim=1, dtype=norms.dtype, out=norms)
+        # An empty row's factor starts at 0, or it would end as a denormal, on which a CPU is slow.
+        return cls(buffer, row_norm.sign(), row_norm)
+
+
+class StepRows(NamedTuple):
+    """The rows that a step may move: the `touched` ones with their summed gradient, and those that `may_coast`."""
+
+    touched: Tensor
+    grad: Tensor
+    norms: GradNorms
+    may_coast: Tensor
+
+    @classmethod
+    def of(cls, grad: Tensor, weight: Tensor, state: LazyMomentum) -> "StepRows":
+        """This changes nothing, and waits for the device."""
+        backend, may_coast = select_sparse_update(weight, *state), _rows_above(state.row_norm, _lost(state.row_norm))
+        touched, sums = merge_rows(backend, grad)
+        return cls(touched, sums.to(state.row_decay.dtype), GradNorms.of(sums), may_coast)
+
+
+@kernel("update", mutates=("grad", "buffer"))
+def advance_rows(
+    grad: Tensor,
+    grad_norm: Tensor,
+    buffer: Tensor,
+    finite: Tensor,
+    sure: Tensor,
+    beta: float,
+    nesterov: bool,
+    eps: float,
+    ids: Tensor,
+    row_decay: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Turns `grad` into the direction. Its row norms, the momentum's, and what `first_round` goes on from."""
+    return floats(grad, grad.shape[0]), floats(grad, grad.shape[0]), floats(grad, grad.shape[1])
+
+
+def select_sparse_update(*tensors: Tensor) -> str:
+    return select_update(*tensors, triton_only="sparse gradients")
+
+
+def _lost(row_norm: Tensor) -> float:
+    """The dense step loses a row of this norm, whatever tau is, because its squares underflow."""
+    limits = torch.finfo(row_norm.dtype)
+    return math.sqrt(limits.tiny) * math.sqrt(limits.eps)
+
+
+def _rows_above(row_norm: Tensor, least: float) -> Tensor:
+    starts = range(0, max(len(row_norm), 1), _SCAN)
+    found = [(row_norm[start : start + _SCAN] > least).nonzero()[:, 0] for start in starts]
+    return found[0] if len(found) == 1 else torch.cat([each + start for each, start in zip(found, starts, strict=True)])
+
+
+def sparse_scratch(weight: Tensor, listed: StepRows, state: LazyMomentum, rule: Rule) -> int:
+    """A bound on the bytes that `sparse_update` takes."""
+    rows = len(weight) if rule.weight_decay else len(listed.touched) + len(listed.may_coast)
+    copies = 0 if state.buffer.is_contiguous() else state.buffer.nbytes
+    return copies + pass_scratch(select_sparse_update(weight, *state), weight, rows, rule)
+
+
+def sparse_update(
+    weight: Tensor, listed: StepRows, state: LazyMomentum, rule: Rule, finite: Tensor, shard: RowShard | None
+) -> None:
+    """One step in place, unless the bool scalar `finite` is False. It overwrites `listed`, and waits for the GPU."""
+    backend, (rows, width), eps = select_sparse_update(weight, *state), weight.shape, float(rule.eps)
+    if backend == "eager" and not finite:
+        return
+    (buffer, row_decay, row_norm), (touched, direction, norms, may_coast) = state, listed
+    table_rows, total = shard or RowShard(max(rows, 1), lambda sums: sums)
+    beta, sure, sure_sums = float(rule.momentum), norms.surely_live(rows, rule.tau), None
+
+    # The kernels go ahead without the host's knowing `finite`, up to where it must wait anyway.
+    decay = beta if backend == "eager" else torch.full_like(sure, beta).where(finite, 1.0)
+    row_decay.mul_(decay)
+    if backend == "eager":
+        direction_norm, momentum_norm = eager.advance_rows(direction, touched, buffer, row_decay, beta, rule.nesterov)
+    else:
+        direction_norm, momentum_norm, sure_sums = advance_rows(
+            backend, direction, norms.rows, buffer, finite, sure, beta, rule.nesterov, eps, touched, row_decay
+        )
+    touched_norm = row_norm.mul_(decay)[touched]
+    row_norm.index_fill_(0, touched, 0)
+
+    # Without a gradient, a row's direction is this multiple of its momentum.
+    ahead = beta if rule.nesterov else 1.0
+    least = total(direction_norm.sum() + ahead * row_norm.sum()) * (rule.tau / table_rows)
+    if rule.steps == 1:
+        touched_scale = (direction_norm > least).to(row_decay.dtype)
+    else:
+        col_sumsq, touched_scale = first_round(backend, direction, direction_norm, least, sure, sure_sums, eps)
+    col_scale = row_decay.new_ones(width)
+    coasting = may_coast[row_norm[may_coast] > (least / ahead).clamp(min=_lost(row_norm))]
+    if not finite:
+        row_norm.index_copy_(0, touched, touched_norm)
+        return
+
+    coasting_scale = row_decay[coasting].mul_(ahead)
+    for done in range(rule.steps // 2):
+        if done:
+            col_sumsq, touched_scale = balance_rows(backend, direction, touched_scale, col_scale, eps, None)
+        if len(coasting):
+            more, coasting_scale = balance_rows(backend, buffer, coasting_scale, col_scale, eps, coasting)
+            col_sumsq += more
+        col_scale = next_col_scale(col_scale, total(col_sumsq), eps)
+    row_decay.index_fill_(0, touched, 1)
+    row_norm.index_copy_(0, touched, momentum_norm)
+
+    rate, alpha = rate_on(weight.device, rule.lr, row_decay.dtype), rule.gamma * math.sqrt(width)
+    descent = (col_scale, eps, alpha, weight, rate, float(rule.weight_decay), rule.rounding_seed)
+    descend_rows(backend, direction, touched_scale, *descent, None, touched)
+    descend_rows(backend, buffer, coasting_scale, *descent, coasting, coasting)
+    if rule.weight_decay:
+        still = torch.ones(rows, dtype=torch.bool, device=weight.device).index_fill_(0, touched, False)
+        still = still.index_fill_(0, coasting, False).nonzero()[:, 0]
+        descend_rows(backend, buffer, row_decay.new_zeros(len(still)), *descent, still, still)
