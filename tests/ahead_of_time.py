@@ -113,43 +113,14 @@ def main(name, extremes):
         report.append({"op": op, "variant": variant, "kernels": kernels, "again": len(compiled) - first})
 
     for case in (CASES[op] for op in IMPLEMENTED):
-        shape = (
-            case.shapes[0]
-            if case.shapes
-            else Shape(0, case.example | ({"width": 4096} if "width" in case.example else {}))
-        )
-        variants = {"tuned": (shape.dtype, shape.sizes)}
-        if case.name == "mhc_stack" and extremes:
-            # It has every kernel with a matrix product, and these are the extremes of their shared memory.
-            variants["float32"] = (torch.float32, shape.sizes)
-            variants["8 streams"] = (torch.float16, shape.sizes | {"streams": 8, "width": 72})
-        if case.name == "mhc_multilayer_recompute" and name != "sm_90":
-            # Its layers are unrolled, and ten are long to compile. Only sm_90's registers are judged.
-            variants = {"tuned": (shape.dtype, shape.sizes | {"layers": 2})}
-        if case.name == "engram_lookup":
-            variants = {"tuned": (shape.dtype, shape.sizes | {"num_rows": 9})}
-        if case.name in ("silu_and_mul_quant", "dequantize"):
-            variants["mxfp4"] = (shape.dtype, case.shapes[-1].sizes | {"scale_layout": "column"})
-            variants["mxfp8"] = (shape.dtype, shape.sizes | {"fmt": "mxfp8", "group_size": 32})
-        if case.name == "sample":
-            # The selection's kernels are topk's, and long to compile.
-            variants = {"tuned": (shape.dtype, shape.sizes | {"vocabulary": 8192, "most": None, "per_row": True})}
-        warm_ups = (48,)
-        if case.name == "moe_experts":
-            # Few tokens and many have kernels of their own. Inputs are drawn on the CPU, so the experts are few.
-            warm_ups, sizes = (48, 96), shape.sizes | {"experts": 2, "load": None}
-            variants = {"tuned": (shape.dtype, sizes), "float32": (torch.float32, sizes | {"limit": 10.0})}
-            variants["float16"] = (torch.float16, sizes)
-        if case.name.startswith("int4_"):
-            # The tiles follow classes of token counts. Inputs are drawn on the CPU, so the outputs are fewer.
-            warm_ups, sizes = (16, 32, 64, 256, 1024), case.wide_sizes
-            variants = {"tuned": (shape.dtype, sizes)}
-            if case.name == "int4_linear":
-                variants["groups"] = (shape.dtype, sizes | {"group_size": 128})
-                variants["default groups"] = (shape.dtype, sizes | {"group_size": 32})
-        for variant, (dtype, sizes) in variants.items():
-            record(case.name, variant, functools.partial(trace, case, dtype=dtype, sizes=sizes), warm_ups)
-    record("moe_experts", "autocast", trace_experts_under_autocast, (48, 96))
+        wide_example = case.example | ({"width": 4096} if "width" in case.example else {})
+        shape = case.shapes[0] if case.shapes else Shape(0, wide_example)
+        for variant in case.variants:
+            if extremes or not variant.slow:
+                sizes = shape.sizes | variant.sizes | ({} if name == "sm_90" else variant.quicker_sizes)
+                run = functools.partial(trace, case, dtype=variant.dtype or shape.dtype, sizes=sizes)
+                record(case.name, variant.name, run, case.token_classes)
+    record("moe_experts", "autocast", trace_experts_under_autocast, CASES["moe_experts"].token_classes)
     record("large tables", "tuned", trace_large_tables, (48,))
     print(json.dumps(report, indent=1))
 

@@ -1,10 +1,11 @@
-"""The case table: every module of this package lists its ops' cases in `CASES`."""
+"""The case table: each family's module lists its ops' cases in `CASES`."""
 
 import importlib
 import pkgutil
 
-CASES = {
-    case.name: case
+FAMILIES = {
+    module.name: importlib.import_module(f"{__name__}.{module.name}").CASES
     for module in pkgutil.iter_modules(__path__)
-    for case in getattr(importlib.import_module(f"{__name__}.{module.name}"), "CASES", ())
+    if module.name != "case"
 }
+CASES = {case.name: case for cases in FAMILIES.values() for case in cases}

@@ -23,6 +23,20 @@ class Shape:
     dtype: torch.dtype = torch.bfloat16
 
 
+@dataclass(frozen=True)
+class Variant:
+    """What is compiled ahead of time: the case's first shape, with these changes."""
+
+    # Only the registers of "tuned" are judged, and only on sm_90.
+    name: str = "tuned"
+    sizes: dict = field(default_factory=dict)
+    dtype: torch.dtype | None = None
+    # `--quick` leaves it out.
+    slow: bool = False
+    # Further changes for the targets whose registers are not judged.
+    quicker_sizes: dict = field(default_factory=dict)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Case(case.Case):
     # Draws `sizes`.
@@ -50,6 +64,21 @@ class Case(case.Case):
     second_derivative: bool = False
     # The tokens that make 2³¹ elements at a width of 4096.
     many_tokens: int = 2**17
+
+    variants: list = field(default_factory=lambda: [Variant()])
+    # One token count for each class of counts that has its own kernels. After these, no count may compile anything.
+    token_classes: tuple = (48,)
+
+    # The benchmarks time it first, so that a time limit cuts off the others.
+    headline: bool = False
+    # A benchmark suite of its own times it on many shapes, so the `ops` suite does not.
+    own_suite: bool = False
+    # The benchmarks also time each shape with so few tokens.
+    decoding_tokens: tuple = ()
+    # operations(tokens, **sizes) -> (forward, forward and backward), where products set the pace of many tokens.
+    operations: Callable | None = None
+    # The benchmarks time the definition under torch.compile too.
+    time_compiled: bool = True
 
     @classmethod
     def of(cls, name, sizes, example, **more):

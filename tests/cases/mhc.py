@@ -1,7 +1,8 @@
 import torch
 from hypothesis import strategies as st
 
-from tests.cases.case import STREAMS, WIDTHS, Case, Shape
+from nnkit._diagnose.cases.mhc import RECOMPUTE_ARGUMENTS
+from tests.cases.case import STREAMS, WIDTHS, Case, Shape, Variant
 
 SIZES = st.fixed_dictionaries({"streams": STREAMS, "width": WIDTHS})
 ITERS = st.sampled_from([1, 3, 20])
@@ -36,6 +37,10 @@ def floor(forward, backward):
         return forward(streams) * row, (forward(streams) + backward(streams)) * row
 
     return bytes_moved
+
+
+def recompute_floor(tokens, itemsize, streams, width, layers):
+    return (streams + layers * (streams + 2)) * tokens * width * itemsize, None
 
 
 CASES = [
@@ -102,5 +107,42 @@ CASES = [
         refused=(*BAD_SETTINGS, ("sinkhorn_iters", 0), ("sublayer", None)),
         shapes=[*SHAPES, Shape(8192, {"streams": 4, "width": 7168})],
         floor=floor(lambda n: 3 * n + 2, lambda n: 5 * n + 3),
+        headline=True,
+        decoding_tokens=(1, 32),
+    ),
+    Case.of(
+        "mhc_stack",
+        st.fixed_dictionaries(
+            {
+                "streams": st.sampled_from([4, 2, 3]),
+                "width": st.sampled_from([72, 3, 129]),
+                "blocks": st.integers(2, 3),
+                "single_pass": st.booleans(),
+                "recompute": st.sampled_from([None, 2, 3]),
+                "iters": st.just(3),
+            }
+        ),
+        {"streams": 4, "width": 72, "blocks": 2, "single_pass": True, "recompute": 2, "iters": 3},
+        per_token=("x", "pre"),
+        refused=(*BAD_SETTINGS, ("recompute", 0), ("fns", []), ("scales", [None]), ("sublayers", torch.sin)),
+        # It has every kernel with a matrix product, and these are the extremes of their shared memory.
+        variants=[
+            Variant(),
+            Variant("float32", dtype=torch.float32, slow=True),
+            Variant("8 streams", {"streams": 8, "width": 72}, torch.float16, slow=True),
+        ],
+    ),
+    Case.of(
+        "mhc_multilayer_recompute",
+        st.fixed_dictionaries(
+            {"streams": STREAMS, "width": WIDTHS, "layers": st.integers(1, 2), "last_post": st.booleans()}
+        ),
+        {"streams": 4, "width": 72},
+        per_token=RECOMPUTE_ARGUMENTS,
+        refused=(("pre_mixes", []), ("post_mixes", []), ("comb_mixes", []), ("layer_outputs", [None, None])),
+        shapes=[Shape(8192, {"streams": 4, "width": width, "layers": 10}) for width in (4096, 7168)],
+        # Its layers are unrolled, and ten are long to compile.
+        variants=[Variant(quicker_sizes={"layers": 2})],
+        floor=recompute_floor,
     ),
 ]

@@ -1,7 +1,7 @@
 import torch
 from hypothesis import strategies as st
 
-from tests.cases.case import Case, Shape
+from tests.cases.case import Case, Shape, Variant
 
 LENGTHS = st.sampled_from([1, 5, 72, 333, 1000])
 
@@ -40,6 +40,7 @@ CASES = [
             ("abort_when_nan_found", None),
         ),
         shapes=[Shape(256, {"length": 131072, "topk": 512, "sorted": True})],
+        own_suite=True,
     ),
     Case.of(
         "sample",
@@ -50,5 +51,8 @@ CASES = [
         per_token=("logits", "seeds", "positions", "top_k", "temperature", "top_p", "min_p"),
         refused=(("temperature", -1.0), ("top_p", 1.5), ("min_p", -0.1), ("positions", None), ("generator", 0)),
         shapes=[Shape(256, {"vocabulary": 129280, "most": 512}, torch.float32)],
+        # The selection's kernels are topk's, and long to compile.
+        variants=[Variant(sizes={"vocabulary": 8192, "most": None, "per_row": True})],
+        own_suite=True,
     ),
 ]

@@ -60,5 +60,6 @@ CASES = [
         refused=(("steps", 4), ("lr", -1.0), ("momentum", 1.0), ("tau", -1.0), ("weight_decay", -1.0)),
         shapes=SHAPES,
         floor=floor(11),
+        headline=True,
     ),
 ]

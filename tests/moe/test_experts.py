@@ -9,7 +9,7 @@ import torch
 import nnkit
 from tests.cases import CASES
 from tests.cases.case import Maker
-from tests.cases.experts import MODELS
+from tests.cases.moe import MODELS
 from tests.harness import (
     DTYPES,
     FLOAT32_FLOOR,

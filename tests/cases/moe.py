@@ -1,8 +1,9 @@
 import torch
 from hypothesis import strategies as st
 
-from nnkit._diagnose.cases.moe import DEEPSEEK_V4, GROUPED_CHOICE
-from tests.cases.case import Case, Shape
+from nnkit._diagnose.cases.moe import DEEPSEEK_V4, GROUPED_CHOICE, routed_indices
+from tests.cases.activation import LIMITS
+from tests.cases.case import WIDTHS, Case, Shape, Variant
 
 CHOICES = [{"experts": experts, "top_k": top_k} for experts, top_k in [(1, 1), (5, 5), (8, 2), (72, 6), (256, 8)]]
 DEEPSEEK_V3 = {"experts": 256, "top_k": 8, "scoring": "sigmoid", "biased": True, "num_groups": 8, "top_groups": 4}
@@ -44,6 +45,31 @@ def live_tokens_get_distinct_experts(arguments, outputs):
         sums_to(arguments["route_scale"], weights[live])
 
 
+def experts_floor(tokens, itemsize, width, expert_size, experts, top_k, load):
+    """The chosen experts' matrices, read once a direction, and every expert's gradient. Only few tokens near it."""
+    chosen, matrices = len(routed_indices(tokens, experts, top_k, load).unique()), 3 * width * expert_size
+    forward = chosen * matrices + 2 * tokens * width
+    return itemsize * forward, itemsize * (2 * forward + experts * matrices + tokens * width)
+
+
+def experts_operations(tokens, width, expert_size, top_k, **_):
+    forward = 6 * tokens * top_k * width * expert_size
+    return forward, 3 * forward
+
+
+# Inputs to compile with are drawn on the CPU, so the experts are few.
+FEW_EXPERTS = {"experts": 2, "load": None}
+MODELS = [
+    {"width": 2048, "expert_size": 768, "experts": 128, "top_k": 8},
+    {"width": 4096, "expert_size": 2048, "experts": 64, "top_k": 6},
+]
+
+
+def unrouted_tokens_give_zero(arguments, outputs):
+    skipped = (arguments["indices"] < 0) | (arguments["indices"] >= len(arguments["down_proj"]))
+    assert (outputs[0][skipped.all(-1)] == 0).all()
+
+
 CASES = [
     Case.of(
         "topk_gate",
@@ -82,5 +108,41 @@ CASES = [
         ),
         shapes=[Shape(8192, sizes, torch.float32) for sizes in (DEEPSEEK_V4, DEEPSEEK_V3)],
         floor=gate_floor,
+    ),
+    Case.of(
+        "moe_experts",
+        st.fixed_dictionaries(
+            {
+                "width": WIDTHS,
+                "expert_size": st.sampled_from([1, 5, 24]),
+                "experts": st.sampled_from([1, 3, 8]),
+                "top_k": st.integers(1, 4),
+                "limit": LIMITS,
+            }
+        ),
+        {"width": 72, "expert_size": 24, "experts": 3, "top_k": 2, "limit": 1.5},
+        per_token=("x", "indices", "weights"),
+        invariants=unrouted_tokens_give_zero,
+        refused=(("limit", -1.0),),
+        follows_autocast=True,
+        batch_independent=False,
+        shapes=[
+            Shape(tokens, sizes | {"load": load})
+            for tokens, load in ((16384, "uniform"), (16384, "skewed"), (8, "uniform"))
+            for sizes in MODELS
+        ],
+        # The float64 truth of all 128 experts would take tens of GB.
+        wide_sizes={"expert_size": 768, "experts": 8, "top_k": 4},
+        variants=[
+            Variant(sizes=FEW_EXPERTS),
+            Variant("float32", FEW_EXPERTS | {"limit": 10.0}, torch.float32),
+            Variant("float16", FEW_EXPERTS, torch.float16),
+        ],
+        # Few tokens and many have kernels of their own.
+        token_classes=(48, 96),
+        floor=experts_floor,
+        operations=experts_operations,
+        # The definition is custom ops, which leave a compiler little to do.
+        time_compiled=False,
     ),
 ]
