@@ -1,165 +1,248 @@
-"""Markdown tables from the JSON of runs. A row, and so a ratio, never mixes two runs."""
+"""Markdown tables of results, for the page and the terminal. A ratio only compares figures of one run."""
 
 import re
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks.workload import STEP, TRAINING
+from benchmarks.contenders import CONTENDERS
+from benchmarks.results import Results
+from benchmarks.workload import FORWARD, GRAPH, GRAPH_STEP, STEP, TRAINING, Result
 
-Run = dict[str, Any]
-
-TITLES = {
-    "nnkit": "nnkit",
-    "tilelang": "TileLang backend",
-    "transformer_engine": "TransformerEngine",
-    "tile_kernels": "TileKernels",
-    "grouped_mm": "grouped_mm",
-    "torch_topk": "torch.topk",
-    "transformers": "transformers",
-    "compile": "torch.compile",
-    "eager": "eager",
-}
+# A line of a table: each column's title, and its cell.
+Line = dict[str, str]
+_MIB, _GIB = 2**20, 2**30
+_OTHERS = {name: contender.title for name, contender in CONTENDERS.items() if name != "nnkit"}
 
 
-class Row(NamedTuple):
-    number: int
-    run: Run
-    workload: dict[str, Any]
+class Row:
+    """One workload's results."""
 
-    @property
-    def label(self) -> list[str]:
-        name = self.workload["name"] + (", per block" if self.workload["blocks"] > 1 else "")
-        return [name, re.sub(r"(?<=\d)x", "×", self.workload["shape"]).replace(",", ", "), self.workload["mode"]]
+    def __init__(self, found: Results, table: str, key: str) -> None:
+        self.key, self.runs, self.record = key, found.runs, found.workloads[f"{table}/{key}"]
+        self.name, self.mode = self.record["name"], self.record["mode"]
+        self.shape = re.sub(r"(?<=\d)x", "×", self.record["shape"]).replace(",", ", ")
+        self.baseline = found.workloads.get(f"{table}/{self.record['baseline']}", {}).get("results", {})
+        self.ours = self.record["results"].get("nnkit", {})
+        # Where only nnkit runs the workload, the others' results are those of its baseline.
+        self.results = self.baseline | self.record["results"] | {"nnkit": self.ours}
+        self.cards = {self.runs[result["run"]]["card"] for result in self.record["results"].values()}
+        # A graph's replay has no gaps between its kernels, and is not profiled.
+        self.metric = "elapsed_us" if self.mode == GRAPH or "CPU" in self.cards else "kernel_us"
 
-    @property
-    def floor_us(self) -> float | None:
-        floor = self.workload["floor_bytes"]
-        return floor and 1e6 * floor / self.run["copy_bytes_per_s"]
+    def ratio(self, contender: str) -> float | None:
+        return ratio(self.results.get(contender, {}), self.ours, self.metric)
 
-    @property
-    def baseline(self) -> dict[str, Any]:
-        return self.run["workloads"].get(self.workload["baseline"], {}).get("results", {})
+    def floor_share(self) -> float | None:
+        floor, spent = self.record["floor_bytes"], self.ours.get(self.metric)
+        return 1e6 * floor / self.runs[self.ours["run"]]["copy_bytes_per_s"] / spent if floor and spent else None
 
-    def result(self, contender: str) -> dict[str, Any]:
-        """Where only nnkit runs the workload, the others' results are those of its baseline."""
-        return self.workload["results"].get(contender) or (contender != "nnkit" and self.baseline.get(contender)) or {}
+    def is_lost(self) -> bool:
+        return any((self.ratio(name) or 1) < 0.995 for name in self.results)
 
 
-def rows(runs: list[Run], suite: str) -> Iterator[Row]:
-    for number, run in enumerate(runs, 1):
-        if run["suite"] == suite:
-            yield from (Row(number, run, workload) for workload in run["workloads"].values())
+def ratio(result: Result, other: Result, metric: str) -> float | None:
+    comparable = result.get(metric) and other.get(metric) and result["run"] == other["run"]
+    return result[metric] / other[metric] if comparable else None
 
 
 def figure(value: float | None, unit: float = 1) -> str:
     return "" if value is None else f"{value / unit:,.{0 if value / unit >= 100 else 1}f}"
 
 
-def markdown(header: list[str], body: list[list[str]]) -> str:
-    """Columns with nothing in them are left out."""
-    kept = [column for column in range(len(header)) if any(line[column] for line in body)]
-    lines = [header, ["---"] * len(header), *body] if body else []
-    return "\n".join("| " + " | ".join(line[column] for column in kept) + " |" for line in lines)
+def _times(value: float) -> str:
+    return f"{value:.{1 if value >= 10 else 2}f}×"
 
 
-def _run_number(row: Row, runs: list[Run]) -> str:
-    return str(row.number) if len(runs) > 1 else ""
-
-
-def cell(row: Row, contender: str, metric: str, unit: float = 1) -> str:
-    result, ours = row.result(contender), row.result("nnkit").get(metric)
+def _cell(result: Result, metric: str, unit: float = 1, against: Result | None = None) -> str:
+    """A figure, and in brackets its ratio to another result's."""
     if metric not in result:
-        return "failed" if "error" in result else ""
-    ratio = f" ({result[metric] / ours:.2f}×)" if ours and contender != "nnkit" else ""
-    return figure(result[metric], unit) + ratio
+        return "out of memory" if result.get("out_of_memory") else "failed" if "error" in result else ""
+    share = ratio(result, against, metric) if against and against is not result else None
+    return figure(result[metric], unit) + (f" ({_times(share)})" if share else "")
 
 
-def times(runs: list[Run], metric: str, suite: str = "ops") -> str:
-    body = []
-    for row in rows(runs, suite):
-        cells = [cell(row, contender, metric) for contender in TITLES]
-        ours, floor = row.result("nnkit").get(metric), row.floor_us
-        reached = f"{floor / ours:.0%}" if floor and ours else ""
-        if any(cells):
-            body.append([*row.label, figure(floor), reached, *cells, _run_number(row, runs)])
-    return markdown(["µs", "shape", "pass", "floor", "floor ÷ nnkit", *TITLES.values(), "run"], body)
+def markdown(lines: Sequence[Line]) -> str:
+    """Columns with nothing in them are left out."""
+    every_title = dict.fromkeys(title for line in lines for title in line)
+    titles = [title for title in every_title if any(line.get(title) for line in lines)]
+    body = [titles, *([line.get(title, "") for title in titles] for line in lines)]
+    head, *rest = ("| " + " | ".join(cells) + " |" for cells in body)
+    return "\n".join([head, "|---" * len(titles) + "|", *rest]) if titles else ""
 
 
-def memory(runs: list[Run]) -> str:
-    body = []
-    for row in rows(runs, "ops"):
-        # A stack's peak is that of all its blocks, so it has no counterpart in a lone block's.
-        blocks = row.workload["blocks"]
-        cells = [cell(row, name, "peak_bytes", 2**20) if name in row.workload["results"] else "" for name in TITLES]
-        if any(cells) and not row.workload["decoding"]:
-            name = row.workload["name"] + (f", {blocks} blocks" if blocks > 1 else "")
-            body.append([name, *row.label[1:], *cells, _run_number(row, runs)])
-    return markdown(["MiB", "shape", "pass", *TITLES.values(), "run"], body)
+def _ops(rows: list[Row], **memory: str) -> Iterator[Line]:
+    """`memory` gives the results' fields to show, and their titles. The brackets hold the least of the others."""
+    for row in rows:
+        spent, share, operations = row.ours.get(row.metric), row.floor_share(), row.record["details"].get("operations")
+        line = {"op": f"{row.name} {row.shape}"}
+        if any(each.mode != FORWARD for each in rows):
+            line["pass"] = "both" if row.mode == TRAINING else row.mode
+        line |= {"µs": _cell(row.ours, row.metric), "floor": f"{share:.0%}" if share else ""}
+        line["TOP/s"] = figure(operations / spent, 1e6) if operations and spent else ""
+        for name, title in _OTHERS.items():
+            result, share = row.results.get(name, {}), row.ratio(name)
+            line[title] = _times(share) if share else _cell(result, row.metric) + " µs" * (row.metric in result)
+        for field, title in memory.items():
+            others = [each[field] for name, each in row.record["results"].items() if name != "nnkit" and field in each]
+            least = f" ({figure(min(others), _MIB)})" if others else ""
+            line[title] = figure(row.ours[field], _MIB) + least if field in row.ours else ""
+        yield line
 
 
-def experts(runs: list[Run]) -> str:
-    body, names = [], ("nnkit", "grouped_mm", "eager")
-    for row in rows(runs, "ops"):
-        flops = row.workload["details"].get("flops")
-        if flops and row.workload["mode"] == TRAINING:
-            rates = [
-                figure(flops / spent, 1e6) if (spent := row.result(name).get("elapsed_us")) else "" for name in names
-            ]
-            kept = [cell(row, name, "held_bytes", 2**20) for name in names]
-            body.append([row.label[1], *rates, *kept, _run_number(row, runs)])
-    header = ["shape", *(f"{name}, {unit}" for unit in ("TFLOP/s", "MiB held") for name in names), "run"]
-    return markdown(header, body)
+def _means(rows: list[Row], name: str) -> Iterator[str]:
+    """The ratios over all shapes of an op. It says how many are missing, since they flatter both figures."""
+    for peer, title in _OTHERS.items():
+        shared = [row for row in rows if row.name == name and peer in row.results]
+        if known := list(filter(None, (row.ratio(peer) for row in shared))):
+            count = f"{len(known)} of {len(shared)}" if len(known) < len(shared) else len(shared)
+            spread = f"geometric mean {_times(statistics.geometric_mean(known))}, least {_times(min(known))}"
+            yield f"- {name} against {title}, {count} shape{'s' * (len(shared) > 1)}: {spread}."
 
 
-def model(runs: list[Run], suite: str = "model") -> str:
-    body = []
-    for row in rows(runs, suite):
-        result, plain = row.result("nnkit"), row.baseline.get("nnkit", {})
-        if "rival_elapsed_us" in result:
-            plain = {"elapsed_us": result["rival_elapsed_us"]}
-        cells = []
-        for metric in ("elapsed_us", "kernel_us"):
-            both = metric in result and metric in plain
-            ratio = result[metric] / plain[metric] if both else 0
-            cost = "" if not both else f" ({ratio - 1:+.1%})" if ratio < 2 else f" ({ratio:.1f}×)"
-            cells.append(cell(row, "nnkit", metric, 1000) + cost)
-        cells.append(figure(result.get("peak_bytes"), 2**20))
-        name = row.label[0] + (", training" if row.workload["mode"] == STEP else "")
-        held = figure(result.get("held_bytes"), 2**20) if suite == "model" else ""
-        body.append([name, row.label[1], *cells, held, _run_number(row, runs)])
-    header = ["workload", "shape", "elapsed, ms", "kernels, ms", "peak, MiB", "held after forward, MiB", "run"]
-    return markdown(header, body)
+def _networks(rows: list[Row]) -> Iterator[Line]:
+    for row in rows:
+        baseline = row.baseline.get("nnkit")
+        rival = row.ours | {"elapsed_us": row.ours["rival_elapsed_us"]} if "rival_elapsed_us" in row.ours else None
+        yield {
+            "workload": f"{row.name} {row.shape}" + ", training" * (row.mode == STEP),
+            "ms": _cell(row.ours, "elapsed_us", 1000, rival or baseline),
+            "kernels, ms": _cell(row.ours, "kernel_us", 1000, baseline),
+            "peak MiB": figure(row.ours.get("peak_bytes"), _MIB),
+            "held MiB": figure(row.ours.get("held_bytes"), _MIB) if row.mode == TRAINING else "",
+        }
 
 
-def setups(runs: list[Run]) -> str:
-    body = []
-    for number, run in enumerate(runs, 1):
-        versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items() if version)
-        command = "`" + run["command"].replace("|", r"\|") + "`"
-        body.append(
-            [str(number), run["card"], figure(run.get("copy_bytes_per_s"), 1e9), versions, command, run["date"]]
-        )
-    return markdown(["run", "card", "copy, GB/s", "versions", "command", "date"], body)
+def _host(rows: list[Row]) -> Iterator[Line]:
+    for row in rows:
+        calls = row.ours.get("calls_us", {})
+        for module, spent in calls.items():
+            cells = {mode: f"{figure(us)} ({us / calls['nn.Linear'][mode]:.1f}×)" for mode, us in spent.items()}
+            yield {"module": f"`{module}`"} | {f"{mode}, µs": cell for mode, cell in cells.items()}
 
 
-def summary(run: Run) -> str:
-    """For a terminal: a line per workload, then each distinct error."""
-    lines = [f"{run['card']}, copy {figure(run['copy_bytes_per_s'], 1e9)} GB/s. Times are kernel/elapsed µs."]
-    errors: dict[str, list[str]] = {}
-    for row in rows([run], run["suite"]):
-        label = " ".join(row.label)
-        cells = [f"floor {figure(row.floor_us)}"] if row.floor_us else []
-        for contender, result in row.workload["results"].items():
-            spent = "/".join(figure(result.get(metric)) or "-" for metric in ("kernel_us", "elapsed_us"))
-            cells.append(f"{contender} {spent}")
-            if "rival_elapsed_us" in result:
-                cells.append(f"rival -/{figure(result['rival_elapsed_us'])}")
-            if "error" in result:
-                errors.setdefault(f"{contender}: {result['error']}", []).append(label)
-            elif run["suite"] not in ("ops", "tilelang") and "peak_bytes" in result:
-                cells += [f"{kind} {figure(result[f'{kind}_bytes'], 2**20)} MiB" for kind in ("peak", "held")]
-            elif "weight_bytes" in result:
-                cells.append(f"weights {figure(result['weight_bytes'], 2**20)} MiB")
-        lines.append(f"{label}: {'  '.join(cells)}")
-    lines += [f"FAILED {error} ({len(labels)}, first {labels[0]})" for error, labels in errors.items()]
-    return "\n".join(lines)
+def _training(rows: list[Row]) -> Iterator[Line]:
+    titles = {STEP: "step", GRAPH_STEP: "in a graph", FORWARD: "decoded token", GRAPH: "token in a graph"}
+    for name, contender in CONTENDERS.items():
+        results = {row.mode: row.results[name] for row in rows if row.results.get(name)}
+        line = dict.fromkeys(titles.values(), "")
+        line |= {titles[row.mode]: _cell(row.results.get(name, {}), "elapsed_us", 1000, row.ours) for row in rows}
+        step = results.get(STEP) or results.get(GRAPH_STEP, {})
+        line |= {"step's kernels": figure(step.get("kernel_us"), 1000), "GiB": figure(step.get("peak_bytes"), _GIB)}
+        line["fifth loss"] = "".join(f"{loss:.2f}" for loss in step.get("losses", [])[4:5])
+        if results:
+            yield {"ms": contender.title} | line
+
+
+def _patched(rows: list[Row]) -> Iterator[Line]:
+    for row in rows:
+        line = {"batch×length": "×".join(row.shape.split("×")[:2])}
+        for title, name in (("patched", "nnkit"), ("unpatched", "transformers")):
+            result = row.results.get(name, {})
+            slowed = ", short of memory" if result.get("allocation_retries") else ""
+            line[f"{title}, ms"] = _cell(result, "elapsed_us", 1000, row.ours) + slowed
+            line[f"{title}, GiB"] = figure(result.get("peak_bytes"), _GIB)
+        yield line
+
+
+def _parts(rows: list[Row]) -> Iterator[Line]:
+    """Of the first workload only. The compiler fuses across parts, so a compiled model's are not comparable."""
+    for name in ("nnkit", "transformers", "eager"):
+        if parts := rows[0].results.get(name, {}).get("parts_ms"):
+            yield {"ms": name} | {part: figure(spent) for part, spent in parts.items() if spent >= 0.05}
+
+
+def finished_seeds(rows: list[Row]) -> dict[str, list[Result]]:
+    """Each variant's results in the ablation, for the seeds at which every variant finished."""
+    variants = dict.fromkeys(row.name for row in rows)
+    done = {(row.name, row.record["sizes"]["seed"]): row.ours for row in rows if "held_out" in row.ours}
+    seeds = sorted({seed for _, seed in done if all((variant, seed) in done for variant in variants)})
+    return {variant: [done[variant, seed] for seed in seeds] for variant in variants if seeds}
+
+
+def _ablation(rows: list[Row]) -> Iterator[Line]:
+    for variant, results in finished_seeds(rows).items():
+        last = [result["held_out"][-1][1] for result in results]
+        yield {
+            "variant": variant,
+            "parameters": f"{results[0]['parameters']:,}",
+            "held-out loss": f"{statistics.mean(last):.3f}",
+            "by seed": ", ".join(f"{loss:.3f}" for loss in last),
+        }
+
+
+class Table(NamedTuple):
+    # Each makes the lines of one table.
+    writers: list[Callable[[list[Row]], Iterator[Line]]]
+    # The page shows the workloads whose keys match this, and the ops at which another contender is faster.
+    shown: str = ""
+    # Ops with so many shapes that their mean follows the table.
+    averaged: tuple[str, ...] = ()
+
+
+_with_peak = partial(_ops, peak_bytes="peak MiB")
+TABLES = {
+    "mhc": Table([_with_peak], r"block/(8192x4x4096|1x4x4096.*graph)|x4096.*backward|multilayer.*x4096"),
+    "engram": Table([_with_peak], r"gate/8192x4x4096|(gate|conv|lookup)/.*backward|hash/|hash_and.*forward"),
+    "moe": Table(
+        [partial(_with_peak, held_bytes="held MiB")],
+        r"experts/(8x2048.*graph|16384.*uniform.*backward|16384x2048.*skewed.*backward)|^topk|x256x6,",
+    ),
+    "sinkhorn": Table([_with_peak]),
+    "activation": Table([_ops], r"backward|scaled"),
+    "quant": Table(
+        [partial(_ops, weight_bytes="weights, MiB")],
+        r"(quant|quantize)/[^=]*$|gemm/2048x10240|linear/(32x57344|2048x)",
+        ("int4_gemm",),
+    ),
+    "selection": Table(
+        [_ops],
+        r"indexer/(6x1024|256x131072|256x1048576)x1024|(sorted|large_k)/256|sampler.*/(6|256)x",
+        ("topk_indexer", "topk_pattern"),
+    ),
+    "tilelang": Table([_ops], r"(gate|block|post|sinkhorn)/(?!.*sigmoid).*backward|hash|^sinkhorn_update/4194304"),
+    "model": Table([_networks], r"/8192x(4x)?7168/"),
+    "large_tables": Table([_networks], r"/(8192|16777216)[x/]"),
+    "host": Table([_host], r"/16x2048/"),
+    "training": Table([_training, _parts], r",gpu/"),
+    "patched": Table([_patched, _parts], r"x4x32x1/"),
+    "ablation": Table([_ablation], r"/400x\d+,gpu/"),
+}
+
+
+def rows_of(found: Results, table: str, everything: bool = False) -> list[Row]:
+    keys = [key.partition("/")[2] for key in found.workloads if key.startswith(f"{table}/")]
+    rows = [Row(found, table, key) for key in keys]
+    return [row for row in rows if everything or re.search(TABLES[table].shown, row.key) or row.is_lost()]
+
+
+def write(found: Results, table: str, everything: bool = False) -> str:
+    # A new family of ops has a table before the page has a place for it.
+    writers, _, averaged = TABLES.get(table, Table([_with_peak]))
+    if not (rows := rows_of(found, table, everything)):
+        return ""
+    blocks = [markdown(list(writer(rows))) for writer in writers]
+    blocks.append("\n".join(line for name in averaged for line in _means(rows_of(found, table, True), name)))
+    if len({run["card"] for run in found.runs.values()}) > 1:
+        blocks.append(f"Measured on: {', '.join(sorted({card for row in rows for card in row.cards}))}.")
+    return "\n\n".join(filter(None, blocks))
+
+
+def setups(found: Results) -> str:
+    cards: dict[str, dict[str, Any]] = {}
+    for run in found.runs.values():
+        for package, version in run["versions"].items():
+            cards.setdefault(run["card"], {}).setdefault(package, set()).add(version or "none")
+    return "\n".join(
+        f"- {card}: " + ", ".join(f"{package} {' or '.join(sorted(each))}" for package, each in versions.items()) + "."
+        for card, versions in cards.items()
+    )
+
+
+def summary(found: Results) -> str:
+    """For a terminal: every row of a run, then each distinct error."""
+    written = [
+        write(found, table, everything=True) for table in dict.fromkeys(k.split("/")[0] for k in found.workloads)
+    ]
+    return "\n\n".join(filter(None, [setups(found), *written, "\n".join(found.failures())]))

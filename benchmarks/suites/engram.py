@@ -1,0 +1,124 @@
+"""Engram's large tables: the optimizer's sparse step, and host memory inside the example's model."""
+
+import argparse
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from tiny.settings import PRESETS
+from tiny.text import Corpus, load_text
+from torch import nn
+from train_tiny import Trainer, build_optimizers
+
+import nnkit
+from benchmarks.workload import FORWARD, STEP, Step, Workload
+
+LIVE_SHARE = 20
+# A row coasts for some 200 steps, so a sparse step's cost rises until then.
+WARM_UP_STEPS = 200
+
+
+def workloads(options: argparse.Namespace) -> Iterator[Workload]:
+    rows, width, step = options.tokens or 2**24, options.width or 256, partial(_optimizer_step, kind="sparse")
+    sparse = Workload("large_tables", "step_sparse", FORWARD, rows, {"width": width}, {"nnkit": step}, torch.float32)
+    yield (sparse := replace(sparse, footprint=16 * rows * width))
+    others = {"sparse_coasting": partial(step, turns=5)} | {
+        kind: partial(step, kind=kind) for kind in ("dense", "adamw")
+    }
+    for name, build in others.items():
+        yield replace(sparse, name=f"step_{name}", contenders={"nnkit": build}, baseline=sparse.key)
+
+    # At full size, the `gpu` preset with a table of 32 GiB.
+    small, host, device = options.tokens, partial(_preset_step, host=True), partial(_preset_step, host=False)
+    on_host = Workload(
+        "large_tables",
+        "preset_host",
+        FORWARD,
+        options.tokens or 8192,
+        {"rows": 2**10 if small else 2**27},
+        {"nnkit": host},
+        rival=device,
+        footprint=2**36,
+        details={"preset": "tiny" if small else "gpu", "warm_up_steps": 1 if small else WARM_UP_STEPS},
+    )
+    yield on_host
+    yield replace(on_host, name="preset_host_no_prefetch", contenders={"nnkit": partial(host, prefetch=False)})
+    # A training step's own warm-up compiles what it needs, and is too long to run twice.
+    training = replace(on_host, mode=STEP, rival=None, compile_tokens=0)
+    # With its momentum and dense gradient, the large table would not fit on the device.
+    yield (on_device := replace(training, name="preset_device", sizes={}, contenders={"nnkit": device}))
+    yield replace(training, baseline=on_device.key)
+
+
+def _optimizer_step(workload: Workload, device: torch.device, kind: str, turns: int = 1) -> Step:
+    """`kind` is "sparse", "dense" or "adamw". One row in 20 is live, and has a gradient once in `turns` steps."""
+    rows, width = workload.tokens, workload.sizes["width"]
+    table = nn.Parameter(torch.zeros(rows, width, device=device))
+    live = torch.randperm(rows, device=device)[: max(rows // LIVE_SHARE, turns)]
+    grads = [
+        torch.sparse_coo_tensor(
+            ids[None], torch.randn(len(ids), width, device=device), table.shape, check_invariants=True
+        )
+        for ids in live.tensor_split(turns)
+    ]
+    upcoming = itertools.cycle(grads if kind == "sparse" else [grad.to_dense() for grad in grads])
+    optimizer = torch.optim.AdamW([table], fused=True) if kind == "adamw" else nnkit.SinkhornOptimizer([table], 1e-3)
+
+    def step() -> None:
+        table.grad = next(upcoming)
+        optimizer.step()
+
+    for _ in range(turns):
+        step()
+    return Step(step)
+
+
+@functools.cache
+def _host_layer(*sizes: int, **settings: Any) -> nnkit.Engram:
+    """Filling and pinning take many seconds, so the workloads share one."""
+    return nnkit.Engram(*sizes, sparse=True, storage="host", **settings)
+
+
+def _preset_step(workload: Workload, device: torch.device, host: bool, prefetch: bool = True) -> Step:
+    """The example's model, whose first Engram layer gets a table of `workload.sizes["rows"]`, if that is given."""
+    settings = PRESETS[workload.details["preset"]].settings
+    settings = replace(settings, host_tables=host, batch_size=max(workload.tokens // settings.seq_len, 1))
+    trainer = Trainer(settings, Corpus(load_text([]), settings.seq_len, device), device)
+    model: Any = trainer.model
+    if "rows" in workload.sizes:
+        _enlarge_first_table(model, workload.sizes["rows"], host, device)
+    for layer in model.stack.layers:
+        # Workloads share the large layer, so each sets this afresh.
+        vars(layer).pop("prefetch", None)
+        if not prefetch:
+            layer.prefetch = lambda rows: None
+
+    if workload.mode == FORWARD:
+        # Random bytes make nearly every trigram's rows different ones, which text would not.
+        batches = itertools.cycle(torch.randint(256, (16, settings.batch_size, settings.seq_len), device=device))
+        return Step(lambda: model(next(batches)))
+    trainer.optimizers = build_optimizers(model, settings, device)
+
+    @torch.enable_grad()
+    def train() -> None:
+        # A host table's optimizer runs on the CPU, which the named backend would refuse.
+        with nnkit.use_backend("auto" if host else nnkit.get_backend()):
+            trainer.step()
+
+    for _ in range(workload.details["warm_up_steps"] if host else 1):
+        train()
+    return Step(train)
+
+
+def _enlarge_first_table(model: Any, rows: int, host: bool, device: torch.device) -> None:
+    place, small = next(each for each in enumerate(model.stack.layers) if isinstance(each[1], nnkit.Engram))
+    large = nnkit.NgramHash(model.hash.vocab_size, rows // small.columns, heads=small.heads)
+    model.hash.vocab_sizes[0], model.hash.offsets[0] = large.vocab_sizes[0], large.offsets[0]
+    build = _host_layer if host else nnkit.Engram
+    model.stack.layers[place] = build(
+        small.hidden_size, large.num_rows[0], heads=small.heads, row_width=small.row_width, device=device
+    )

@@ -1,0 +1,176 @@
+"""The suites of modules and whole models."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks import profiler, report, tables
+from benchmarks.results import Results
+from benchmarks.suites import ablation, host, patched, training
+from benchmarks.workload import FORWARD, TRAINING
+from tests.benchmarks.runs import results_of, run, workloads
+from tests.examples.runs import PRESETS, shrunk, small_trainer
+
+PARTS = {"mHC", "experts", "routing", "Engram", "Sinkhorn", "AdamW", "clipping", "other"}
+SMALL_V4 = "patched --device cpu --shrink 32 --layers 2 --experts 2 --steps 1 --checkpointing --shapes"
+
+
+def test_the_host_suite_times_every_module_beside_a_linear_layer(device):
+    (workload,) = workloads("host --tokens 2 --width 32").values()
+    (result,) = workload.measure(workload, device, "nnkit")
+    assert {name: list(spent) for name, spent in result["calls_us"].items()} == {
+        **{name: [FORWARD, TRAINING] for name in ("nn.Linear", "SwiGLU", "EngramGate", "MHCBlock", "MoE")},
+        **{name: [FORWARD] for name in ("TopKSampler", "Int4Linear")},
+    }
+
+
+@pytest.mark.parametrize("mode", [FORWARD, TRAINING])
+def test_a_batch_of_calls_sets_the_mode_and_never_accumulates(mode):
+    module, x, seen = torch.nn.Linear(2, 2), torch.ones(3, 2, requires_grad=True), []
+    module.register_forward_pre_hook(
+        lambda *_: seen.append((module.training, torch.is_grad_enabled(), x.grad, module.weight.grad))
+    )
+    assert host._batch_us(module, [x], mode, 3) > 0
+    assert seen == [(mode == TRAINING, mode == TRAINING, None, None)] * 4
+    assert (x.grad is not None) == (module.weight.grad is not None) == (mode == TRAINING)
+
+
+@pytest.mark.parametrize(
+    ("flags", "modes"),
+    [
+        ("", ["step", "forward", "graph_step", "graph"]),
+        ("--no-decode", ["step", "graph_step"]),
+        ("--graph", ["graph_step", "graph"]),
+        ("--no-graph", ["step", "forward"]),
+    ],
+)
+def test_training_is_timed_without_and_in_a_graph(flags, modes):
+    assert [each.mode for each in workloads(f"training {flags}").values()] == modes
+
+
+def test_a_token_is_decoded_and_a_graph_is_refused_on_a_cpu(tmp_path, in_this_process):
+    arguments = "training --device cpu --contenders eager --only decoding"
+    assert results_of(run(arguments, tmp_path))["eager"]["elapsed_us"] > 0
+    with pytest.raises(SystemExit, match="1"):
+        run(f"{arguments} --graph", tmp_path)
+    assert "--graph: expected a CUDA device" in results_of(Results.load(tmp_path / "run.json"))["eager"]["error"]
+
+
+def test_compiling_ahead_runs_backward_without_the_optimizers():
+    (workload,) = workloads("training --device cpu --no-decode").values()
+    assert workload.contenders["nnkit"](workload, torch.device("cpu"))() == []
+
+
+def test_marks_follow_each_op_to_its_part_in_both_directions():
+    trainer, marks, parts = small_trainer(torch.device("cpu")), profiler.Marks(lambda: None), defaultdict(list)
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, _, args=(), kwargs=None):
+            parts[op.overloadpacket.__name__].append(marks.parts[-1])
+            return op(*args, **kwargs or {})
+
+    with marks.on(training.calls_of(trainer, is_compiled=False)), Record():
+        trainer.step()
+    assert set(marks.parts) == PARTS | {"by name"}
+    assert parts["grouped_linear"] == ["experts"] * 8 and parts["grouped_outer"] == ["experts"] * 4
+    assert set(parts["sigmoid_backward"]) >= {"mHC", "Engram"} and "by name" not in parts["sigmoid_backward"]
+    assert parts["flip"] == ["by name"] * 4
+    assert set(parts["_fused_adamw_"]) == {"AdamW"}
+
+    count = len(marks.parts)
+    trainer.step()
+    assert len(marks.parts) == count
+
+
+@pytest.mark.parametrize(
+    ("kernel", "part"),
+    [
+        ("_project_backward", "mHC"),
+        ("_experts_up", "experts"),
+        ("_route_forward", "routing"),
+        ("_gate_backward", "Engram"),
+        ("cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape", "experts"),
+        ("sm90_xmma_gemm_bf16bf16_bf16f32_f32_tn_n_tilesize128x128x64_warpgroupsize1x1x1", "dense products"),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_bprop", "attention"),
+        ("triton_poi_fused__scaled_dot_product_cudnn_attention_1", "fused by the compiler"),
+        ("void at::native::vectorized_elementwise_kernel", "norms, rotary, casts"),
+    ],
+)
+def test_the_rest_of_the_model_is_told_apart_by_name(kernel, part):
+    assert training.part_of("by name", kernel) == part
+    assert training.part_of("Engram", kernel) == "Engram"
+
+
+@pytest.mark.gpu
+def test_a_profile_finds_time_in_every_part(device, triton_backend):
+    trainer = small_trainer(device, dtype="bfloat16")
+    trainer.step()
+    parts = profiler.by_part(trainer.step, training.calls_of(trainer, False), training.part_of)["parts_ms"]
+    assert parts.keys() == PARTS | {"attention", "dense products", "norms, rotary, casts"}
+    assert min(parts.values()) > 0
+
+
+def test_the_ablation_adds_one_part_at_a_time_and_is_drawn(tmp_path, monkeypatch, capsys, in_this_process):
+    def train(workload, device, contender, train=ablation._train):
+        if (workload.name, workload.sizes["seed"]) == ("+ mHC", 1):
+            raise RuntimeError("lost")
+        return train(workload, device, contender)
+
+    monkeypatch.setitem(PRESETS, "tiny", shrunk())
+    monkeypatch.setattr(ablation, "_train", train)
+    monkeypatch.setattr(ablation, "_library_text", lambda _: bytes(range(256)) * 4)
+    with pytest.raises(SystemExit, match="1"):
+        run("ablation --device cpu --steps 2 --seeds 2 --processes 1", tmp_path)
+    rows = tables.rows_of(Results.load(tmp_path / "run.json"), "ablation", everything=True)
+    assert len(rows) == 8
+    (plain,), (mhc,), (engram,), (sinkhorn,) = tables.finished_seeds(rows).values()
+    assert plain["parameters"] < mhc["parameters"] < engram["parameters"] == sinkhorn["parameters"]
+    assert mhc["table_parameters"] == 0 < engram["table_parameters"]
+    assert engram["losses"][0] == sinkhorn["losses"][0] and engram["held_out"] != sinkhorn["held_out"]
+    assert f"| plain | {plain['parameters']:,} | {plain['held_out'][-1][1]:.3f} |" in capsys.readouterr().out
+
+    monkeypatch.setitem(tables.TABLES, "ablation", tables.TABLES["ablation"]._replace(shown=""))
+    (tmp_path / "page.md").write_text("<!-- benchmarks:ablation -->\n<!-- /benchmarks:ablation -->\n")
+    report.update(tmp_path / "page.md", tmp_path / "stored.json", [tmp_path / "run.json"])
+    assert (tmp_path / "ablation.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture
+def narrow_v4(monkeypatch):
+    pytest.importorskip("transformers")
+
+    def config(*sizes, config=patched._config):
+        narrow = config(*sizes)
+        narrow.vocab_size, narrow.hidden_size = 64, 32
+        return narrow
+
+    monkeypatch.setattr(patched, "_config", config)
+
+
+def test_both_models_start_alike_and_running_out_of_memory_is_recorded(
+    tmp_path, monkeypatch, capsys, in_this_process, narrow_v4
+):
+    def prepare_within_memory(workload, *rest, prepare=patched.prepare):
+        if workload.tokens > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return prepare(workload, *rest)
+
+    monkeypatch.setattr(patched, "prepare", prepare_within_memory)
+    with pytest.raises(SystemExit, match="1"):
+        run(f"{SMALL_V4} 2x8 1x8", tmp_path)
+    large, small = (record["results"] for record in Results.load(tmp_path / "run.json").workloads.values())
+    assert large["nnkit"]["out_of_memory"] and "| 2×8 | out of memory | out of memory |" in capsys.readouterr().out
+    assert small["nnkit"]["losses"] == pytest.approx(small["transformers"]["losses"], rel=0.01)
+
+
+def test_both_models_have_the_same_parts(narrow_v4):
+    (workload,), parts = workloads(f"{SMALL_V4} 1x8").values(), []
+    for contender in workload.contenders:
+        model, optimizer, step = patched.prepare(workload, torch.device("cpu"), contender)
+        marks = profiler.Marks(lambda: None)
+        with marks.on(patched.calls_of(model, optimizer)):
+            step()
+        parts.append(set(marks.parts))
+    assert parts[0] == parts[1] >= {"mHC", "attention", "experts", "router", "head", "optimizer"}
