@@ -109,7 +109,7 @@ def test_the_shared_experts_run_the_kernel(autocast, triton_backend, device):
     shared.down_proj.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
     with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
         shared(torch.randn(3, 16, device=device))
-    assert seen[0].grad_fn.name() == "_SiluAndMulBackward"
+    assert seen[0].grad_fn.name() == "SiluAndMulBackward"
     assert seen[0].dtype == (torch.bfloat16 if autocast else torch.float32)
 
 
