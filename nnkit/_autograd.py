@@ -9,8 +9,6 @@ from torch import Tensor
 
 R = TypeVar("R")
 
-TENSOR_TYPES = (Tensor, Tensor | None)
-
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
@@ -53,7 +51,7 @@ def differentiable(
     saving = inputs[-1] == "save"
     inputs, several = inputs[: len(inputs) - saving], len(returns) + len(keeps) > 1
     known, incoming = [*inputs, *returns, *keeps], ["grad", *(f"grad_{name}" for name in returns[1:])]
-    tensors = [name for name in asked if name in known and asked[name].annotation in TENSOR_TYPES]
+    tensors = [name for name in asked if name in known and asked[name].annotation in (Tensor, Tensor | None)]
     settings = [name for name in asked if name in known and name not in tensors]
 
     # Names are resolved here, once. A call only picks by position.

@@ -52,13 +52,11 @@ def sequences(name: str, ids: Tensor) -> None:
 
 
 def _fits(actual: Sequence[int], pattern: Sequence[int | str | EllipsisType]) -> bool:
-    if len(pattern) > 0 and pattern[0] is ...:
-        pattern = pattern[1:]
-        actual = actual[max(len(actual) - len(pattern), 0) :]
-    if len(actual) != len(pattern):
+    count, first = len(pattern), 1 if len(pattern) > 0 and pattern[0] is ... else 0
+    if len(actual) < count - 1 if first else len(actual) != count:
         return False
-    for size, wanted in zip(actual, pattern, strict=True):
-        if size < 1 if isinstance(wanted, str) else size != wanted:
+    for back in range(first - count, 0):
+        if actual[back] < 1 if isinstance(pattern[back], str) else actual[back] != pattern[back]:
             return False
     return True
 

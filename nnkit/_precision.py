@@ -18,9 +18,11 @@ def at_least_float32(dtype: torch.dtype | None) -> torch.dtype:
 
 def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Keeps a matrix product in its operands' dtype."""
-    if device.type == "meta":
+    kind = device.type
+    # Entering autocast takes as long as a launch. A traced graph may be run under it later.
+    if kind == "meta" or not (torch.compiler.is_compiling() or torch.is_autocast_enabled(kind)):
         return contextlib.nullcontext()
-    return torch.autocast(device.type, enabled=False)
+    return torch.autocast(kind, enabled=False)
 
 
 def rstd(x: Tensor, eps: float) -> Tensor:

@@ -28,7 +28,9 @@ sparse_indices, sparse_values, sparse_count = Tensor._indices, Tensor._values, T
 unchecked_sparse_tensor = torch.ops.aten._sparse_coo_tensor_unsafe
 tree_leaves = _pytree.tree_leaves
 
-# The public forms of these two take as long as a launch. A build without CUDA has neither.
+# The public forms of these take a good part of a launch's time. A build without CUDA lacks the last two.
+empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 

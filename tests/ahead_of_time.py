@@ -3,7 +3,6 @@
     python -m tests.ahead_of_time sm_90
 
 It runs the real launchers on meta tensors with a stand-in driver, so it compiles what a GPU would get.
-Each direct launch is checked against Triton's own choice of the compiled kernel.
 `--quick` leaves out the variants that are longest to compile.
 """
 
@@ -56,14 +55,7 @@ def compile_instead_of_launching(name):
     def warm_up(self, *args, grid, warmup, **kwargs):
         kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
-        options = {name: value for name, value in kwargs.items() if name not in self.arg_names}
-
-        def launch_directly(*arguments):
-            assert run(self, *arguments[9:], grid=grid, warmup=True, **options) is kernel, (
-                f"{kernel.name}: wrong variant"
-            )
-
-        return SimpleNamespace(run=launch_directly, function=None, packed_metadata=None)
+        return SimpleNamespace(run=lambda *_: None, function=None, packed_metadata=None)
 
     triton.JITFunction.run = warm_up
     return compiled

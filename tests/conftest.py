@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 import nnkit
 from nnkit._diagnose import trial
-from nnkit.ops import _entry
+from nnkit._signature import KNOWN
 from tests import tilelang_runs
 
 HAS_GPU = torch.cuda.is_available()
@@ -143,8 +143,8 @@ def _isolate(request):
     if marks & {"gpu", "large"} and not HAS_GPU:
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)
-    # A test may change what the choice of backend assumes to be fixed.
-    _entry._chosen.clear()
+    # A test may change what a plan or the choice of backend takes to be fixed.
+    KNOWN.clear()
     if "large" not in marks:
         yield
         return

@@ -1,5 +1,6 @@
-"""The direct launch tells apart whatever Triton compiles apart, and leaves the rest to Triton."""
+"""Plans: a launcher runs twice for a signature, and its replay does what it would have done."""
 
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -7,63 +8,127 @@ import torch
 
 triton = pytest.importorskip("triton")
 
-import triton.language as tl  # noqa: E402
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
 import nnkit  # noqa: E402
+from nnkit import _signature  # noqa: E402
 from nnkit.kernels.triton import launch  # noqa: E402
+from tests.harness import assert_same_bits  # noqa: E402
 from tests.test_backend import run_python  # noqa: E402
 
 
-def body(x_ptr: tl.tensor, y, rows: tl.int64, width: int, scale: float, SIZE: tl.constexpr, STEP: tl.constexpr):
-    pass
+def call(launcher, *arguments):
+    return launch.call(launcher, _signature.signature_of(arguments), arguments)
+
+
+def test_a_launcher_runs_again_for_whatever_it_could_tell_apart(device):
+    runs, x = [], torch.zeros(8, 8, device=device)
+
+    def launcher(*arguments):
+        runs.append(1)
+
+    flat = torch.zeros(99, device=device)
+    tensors = [x, x.half(), x.T, x[:4], x.to("meta"), flat[1:65].view(8, 8), flat[5:69].view(8, 8), [x], [x, x]]
+    signatures = [*tensors, None, 0, 0.0, -0.0, False, 1, 1.0, True, "1", torch.float16, [True], [False]]
+    for value in signatures * 4:
+        call(launcher, value)
+    call(launcher, flat[4:68].view(8, 8))
+    assert len(runs) == 2 * len(signatures)
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    call(launcher, x)
+    torch.backends.cuda.matmul.fp32_precision = before
+    assert len(runs) == 2 * len(signatures) + 1
+
+
+def test_a_tensor_that_was_given_twice_need_not_be_again(device):
+    def launcher(a, b, listed):
+        ascending, order = (a - 2 * b + 4 * listed[1]).sort()
+        return a.new_empty(3).copy_(ascending), [order, listed[0] * 2]
+
+    same = torch.randn(3, device=device)
+    for _ in range(2):
+        call(launcher, same, same, [same, same])
+    a, b, *listed = torch.randn(4, 4, device=device)[:, :3]
+    assert_same_bits(call(launcher, a, b, listed), launcher(a, b, listed))
+
+
+def test_scratch_is_freed_after_its_last_use_and_a_plan_holds_no_tensor(device, monkeypatch):
+    scratch, alive = [], []
+    note = {(1,): lambda tensor: scratch.append(weakref.ref(tensor))}
+    look = {(1,): lambda: alive.append(scratch[-1]() is not None)}
+    monkeypatch.setattr(launch, "_DIRECT", False)
+
+    def launcher(x):
+        launch.Kernel(note)[(1,)](x.new_empty(5))
+        launch.Kernel(look)[(1,)]()
+        return x.new_empty(2)
+
+    for _ in range(3):
+        x = torch.zeros(3, device=device)
+        given, made = weakref.ref(x), weakref.ref(call(launcher, x))
+        del x
+        assert given() is None and made() is None
+    assert alive == [False] * 3
 
 
 @pytest.fixture
 def kernel(monkeypatch):
     """Its `searched` and `direct` list the launches that took each path."""
-    function, searched, direct = triton.JITFunction(body, do_not_specialize=["rows"]), [], []
+
+    def body(x_ptr, pair, block, rows, SIZE, STEP):
+        pass
+
+    function, searched, direct = triton.JITFunction(body), [], []
     compiled = SimpleNamespace(function="code", packed_metadata="metadata", run=lambda *values: direct.append(values))
     monkeypatch.setattr(function, "run", lambda *values, **options: searched.append(values) or compiled)
     for name, value in {"_DIRECT": True, "current_gpu": lambda: 0, "raw_stream": lambda device: "stream"}.items():
         monkeypatch.setattr(launch, name, value)
-    made = launch.Kernel(function)
-    made.searched, made.direct = searched, direct
-    return made
+
+    def launcher(x, y):
+        block = TensorDescriptor.from_tensor(y, [16])
+        launch.Kernel(function)[(7, 3)](x, (y, None), block, len(x), STEP=2, SIZE=8, num_warps=4)
+
+    return SimpleNamespace(launcher=launcher, searched=searched, direct=direct)
 
 
-def test_only_a_new_variant_goes_through_triton(kernel, device):
-    x = torch.zeros(64, device=device)
-    arguments = [x, None, 5, 48, 0.5, 8]
-    blocks = [TensorDescriptor.from_tensor(x, [size]) for size in (16, 32)]
-    others = [(0, x.half()), (0, x[1:]), (3, 47), (3, 1), (5, 16)]
-    others += [(1, y) for y in (x, 0.5, 3, (x,), (x, x), (x.half(), x), *blocks)]
-    for _ in range(2):
-        for options in ({"STEP": 2}, {"STEP": 4}, {"STEP": 2, "num_warps": 8}, {"STEP": 2, "num_stages": 8}):
-            kernel[(1,)](*arguments, **options)
-        for position, other in others:
-            kernel[(1,)](*arguments[:position], other, *arguments[position + 1 :], STEP=2)
-        assert len(kernel.searched) == 4 + len(others)
-
-    kernel[(7, 3)](y := torch.ones(9, device=device), None, 2**40, 64, 2.0, 8, STEP=4)
-    pointer = y.data_ptr() if y.is_cuda else y
-    launched = (7, 3, 1, "stream", "code", "metadata", None, None, None, pointer, None, 2**40, 64, 2.0, 8, 4)
-    assert kernel.direct[-1] == launched
-
-
-def test_each_device_has_its_own_variant(kernel, monkeypatch):
-    for index in (0, 1, 0, 1):
-        monkeypatch.setattr(launch, "current_gpu", lambda index=index: index)
-        kernel[(1,)](None, None, 5, 48, 0.5, 8, 2)
-    assert len(kernel.searched) == len(kernel.direct) == 2
+def test_a_plan_calls_the_compiled_kernel_on_the_new_tensors(kernel, device):
+    for x, y in torch.zeros(3, 2, 64, device=device):
+        call(kernel.launcher, x, y)
+    ((*start, pointer, pair, block, rows, size, step),) = kernel.direct
+    assert len(kernel.searched) == 2 and start == [7, 3, 1, "stream", "code", "metadata", None, None, None]
+    assert (pointer if x.is_cuda else pointer.data_ptr(), rows, size, step) == (x.data_ptr(), 64, 8, 2)
+    assert pair[0] is y and pair[1] is None and block.base is y and block.block_shape == [16]
 
 
 @pytest.mark.parametrize("hook", ["launch_enter_hook", "launch_exit_hook"])
 def test_a_profilers_hook_sees_every_launch(kernel, hook, monkeypatch):
-    kernel[(1,)](None, None, 5, 48, 0.5, 8, 2)
+    for _ in range(2):
+        call(kernel.launcher, *torch.zeros(2, 64))
     monkeypatch.setattr(getattr(triton.knobs.runtime, hook), "calls", [print])
-    kernel[(1,)](None, None, 5, 48, 0.5, 8, 2)
-    assert len(kernel.searched) == 2 and not kernel.direct
+    call(kernel.launcher, *torch.zeros(2, 64))
+    assert len(kernel.searched) == 3 and not kernel.direct
+
+
+def test_a_recording_that_fails_leaves_no_plan():
+    failures = [False, True, False]
+
+    def launcher(x):
+        doubled = 2 * x
+        if failures.pop(0):
+            raise torch.OutOfMemoryError
+        return doubled + 1
+
+    call(launcher, torch.ones(1))
+    with pytest.raises(torch.OutOfMemoryError):
+        call(launcher, torch.ones(1))
+    assert [call(launcher, torch.tensor([value])).item() for value in (2.0, 3.0)] == [5, 7]
+
+
+def test_shapes_that_never_return_are_forgotten(monkeypatch):
+    monkeypatch.setattr(_signature, "_MOST_KNOWN", 5)
+    for size in range(20):
+        call(torch.neg, torch.ones(size))
+        assert 0 < len(_signature.KNOWN) <= 5
 
 
 @pytest.mark.parametrize(("version", "direct"), [("3.6.0", True), ("3.60.0", False), ("4.0.0", False)])
@@ -74,12 +139,20 @@ def test_an_untested_triton_launches_for_itself(version, direct):
 
 
 @pytest.mark.gpu
-def test_a_block_searches_for_no_kernel_twice(triton_backend, device, monkeypatch):
-    if not launch._DIRECT:
+@pytest.mark.parametrize("direct", [True, False])
+@pytest.mark.parametrize("tokens", [16, 100])
+def test_a_block_replays_on_any_stream(direct, tokens, triton_backend, device, monkeypatch):
+    if direct and not launch._DIRECT:
         pytest.skip("this Triton launches for itself")
+    monkeypatch.setattr(launch, "_DIRECT", direct)
     block = nnkit.MHCBlock(nnkit.MoE(64, 64, 4, 2), 64).to(device, torch.bfloat16)
-    x = torch.randn(100, 4, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
-    expected = torch.autograd.grad(block(x).sum(), x)
-    monkeypatch.setattr(triton.JITFunction, "run", None)
-    torch.testing.assert_close(torch.autograd.grad(block(x).sum(), x), expected, rtol=0, atol=0)
-    block(x[:77]).sum().backward()
+    x = torch.randn(tokens, 4, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    expected, _ = (torch.autograd.grad(block(x).sum(), x) for _ in range(2))
+    if direct:
+        monkeypatch.setattr(triton.JITFunction, "run", None)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        # A launch on another stream would read `late` before it is written.
+        torch.cuda._sleep(10**8)
+        late = x.detach().clone().requires_grad_()
+        assert_same_bits(torch.autograd.grad(block(late).sum(), late), expected)

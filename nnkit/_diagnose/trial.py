@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nnkit._diagnose.accuracy import FLOAT32_FLOOR, TF32_FLOOR, Deviation, against_eager
 from nnkit._diagnose.case import Arguments, Case, Maker
+from nnkit._signature import KNOWN
 
 Copy = Callable[[Tensor], Tensor]
 
@@ -110,5 +111,6 @@ def poisoned_allocations() -> Iterator[None]:
         tensor = new_empty(self, *args, **kwargs)
         return tensor.fill_(torch.nan if tensor.is_floating_point() else _POISON)
 
-    with mock.patch.object(Tensor, "new_empty", poisoned):
+    # Plans that were recorded outside would not fill, and those from inside must not go on filling.
+    with mock.patch.object(Tensor, "new_empty", poisoned), mock.patch.dict(KNOWN, clear=True):
         yield

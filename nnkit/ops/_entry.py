@@ -4,23 +4,19 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import FunctionType, NoneType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from nnkit import backend as backends
+from nnkit._signature import KNOWN, remember, signature_of
 from nnkit._torch import is_transformed
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _KERNELS = Path(__file__).parents[1] / "kernels"
-_CONSTANTS = frozenset({int, float, bool, str, NoneType, torch.dtype})
-# The backend for each signature that a kernel has accepted. Past this many, all are forgotten.
-_chosen: dict[tuple[Any, ...], str] = {}
-_REMEMBERED = 4096
 
 
 def op(
@@ -35,7 +31,7 @@ def op(
     """Turn `fused(backend, *arguments)` into an op with the signature of its definition.
 
     `check`, `limit` and `fused` get every argument, by position. `limit` gives the reason why the kernels decline a
-    call, or None. The first two may read only what `_describe` does, since they are not asked again.
+    call, or None. The first two may read only the arguments' signature, since they are not asked again.
 
     A backend has the op if it has a file where the definition's lies, unless `has_backends` lists them. The tensors
     `any_dtype` have no say in the choice. Only with `runs_eager` does `fused` get the eager backend's calls too.
@@ -70,16 +66,14 @@ def op(
                 # Python words the error.
                 return definition(*args, **kwargs)
 
-            key = None if torch.compiler.is_compiling() or is_transformed() else _describe(name, arguments)
-            backend = None if key is None else _chosen.get(key)
+            found = None if torch.compiler.is_compiling() or is_transformed() else signature_of(arguments)
+            backend = None if found is None else KNOWN.get((name, backends.setting.name, found))
             if backend is None:
                 backend = choose(arguments)
                 if backend == "eager" and not runs_eager:
                     return definition(*args, **kwargs)
-                if key is not None and backend != "eager":
-                    if len(_chosen) >= _REMEMBERED:
-                        _chosen.clear()
-                    _chosen[key] = backend
+                if found is not None and backend != "eager":
+                    remember((name, backends.setting.name, found), backend)
             for at in floats:
                 if arguments[at] is not None:
                     arguments[at] = float(arguments[at])
@@ -93,23 +87,3 @@ def op(
         return entry
 
     return decorate
-
-
-def _describe(op: str, arguments: Sequence[Any]) -> tuple[Any, ...] | None:
-    """All that the checks and the choice of backend depend on, or None where that is not known."""
-    key: list[Any] = [op, backends.setting.name]
-    for value in arguments:
-        kind = type(value)
-        if kind in _CONSTANTS:
-            key += (kind, value)
-        elif (kind is Tensor or kind is nn.Parameter) and value.layout is torch.strided and not value.is_nested:
-            key += (value.shape, value.stride(), value.dtype, value.device)
-        elif kind is FunctionType or isinstance(value, nn.Module):
-            key.append(callable)
-        elif kind is torch.Generator:
-            key += (kind, value.device)
-        elif (kind is list or kind is tuple) and (items := _describe(op, value)) is not None:
-            key += (list, items)
-        else:
-            return None
-    return tuple(key)

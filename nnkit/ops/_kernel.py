@@ -3,20 +3,19 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from nnkit._autograd import TENSOR_TYPES
+from nnkit._signature import signature_of
 from nnkit._torch import FLOP_FORMULAS, announce_flops, count_dispatch_modes, current_gpu, shorten_operator_log
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_PLAIN = frozenset({Tensor, torch.nn.Parameter, int, float, bool, str, type(None), torch.dtype})
 # A misaligned view would make Triton compile anew and sum in another order. Ascend copies 32 bytes at a time.
 _ALIGNMENT = {"triton": 16, "tilelang": 32}
 
@@ -41,43 +40,42 @@ def kernel(
     def decorate(allocate: Callable[..., Any]) -> Any:
         name, (family, own_file) = allocate.__name__, allocate.__module__.split(".")[-2:]
         signature = inspect.signature(allocate)
-        parameters = list(signature.parameters.values())
-        written = [at for at, each in enumerate(parameters) if each.name in mutates]
-        tensors = [at for at, each in enumerate(parameters) if each.annotation in (*TENSOR_TYPES, list[Tensor])]
-        made_dense = [at for at in tensors if parameters[at].name not in strided]
+        written, uncopied = ([list(signature.parameters).index(each) for each in names] for names in (mutates, strided))
 
-        @functools.cache
-        def launchers(backend: str) -> dict[str, Any]:
-            return vars(importlib.import_module(f"nnkit.kernels.{backend}.{family}.{file or own_file}"))
-
-        def launch(backend: str, *arguments: Any) -> Any:
-            first, dense, alignment = arguments[0], arguments, _ALIGNMENT[backend]
-            if asserts is not None and (first.is_cpu or backend == "tilelang"):
-                asserts(*arguments)
-            outputs = allocate(*arguments)
-            listed = outputs if type(outputs) is tuple else () if outputs is None else (outputs,)
-            for at in made_dense:
-                value = arguments[at]
-                if value is not None and (
-                    isinstance(value, list) or not value.is_contiguous() or value.data_ptr() % alignment
-                ):
-                    dense = (*dense[:at], _dense(value, alignment), *dense[at + 1 :])
-            # torch_npu's transfer_to_npu makes `is_cuda` true on an NPU, which Triton never gets.
-            if (backend == "triton" and first.is_cuda and first.get_device() == current_gpu()) or first.is_cpu:
-                launchers(backend)[name](*dense, *listed)
-            else:
-                with _current(first.device):
-                    launchers(backend)[name](*dense, *listed)
+        def fill(backend: str, *arguments: Any) -> Any:
+            outputs, alignment = allocate(*arguments), _ALIGNMENT[backend]
+            listed = () if outputs is None else outputs if isinstance(outputs, tuple) else (outputs,)
+            dense = [each if at in uncopied else _dense(each, alignment) for at, each in enumerate(arguments)]
+            getattr(_kernels(backend, family, file or own_file), name)(*dense, *listed)
             for at in written:
-                if arguments[at] is not None:
-                    if dense[at] is not arguments[at]:
-                        arguments[at].detach().copy_(dense[at])
-                    torch.autograd.graph.increment_version(arguments[at])
+                if dense[at] is not arguments[at]:
+                    arguments[at].detach().copy_(dense[at])
+            return outputs
+
+        def launch(found: Any, arguments: tuple[Any, ...]) -> Any:
+            backend, first = arguments[:2]
+            if asserts is not None and (first.is_cpu or backend == "tilelang"):
+                asserts(*arguments[1:])
+            if backend == "tilelang":
+                with nullcontext() if first.is_cpu else torch.get_device_module(first.device).device(first.device):
+                    outputs = fill(*arguments)
+            elif first.is_cuda and first.get_device() != current_gpu():
+                with torch.cuda.device(first.device):
+                    return launch(found, arguments)
+            else:
+                outputs = _kernels("triton", "launch").call(fill, found, arguments)
+            for at in written:
+                if arguments[1 + at] is not None:
+                    torch.autograd.graph.increment_version(arguments[1 + at])
             return outputs
 
         op_name = f"{family}_{name}"
         schema = "(str backend, " + torch.library.infer_schema(allocate, mutates_args=mutates)[1:]
-        custom_op = torch.library.custom_op(f"nnkit::{op_name}", launch, mutates_args=mutates, schema=schema)
+
+        @torch.library.custom_op(f"nnkit::{op_name}", mutates_args=mutates, schema=schema)
+        def custom_op(*arguments: Any) -> Any:
+            return launch(signature_of(arguments), arguments)
+
         if flops is not None:
             FLOP_FORMULAS[getattr(torch.ops.nnkit, op_name)] = lambda backend, *arguments, out_val: flops(*arguments)
 
@@ -87,39 +85,34 @@ def kernel(
             shorten_operator_log()
             return allocate(*arguments)
 
-        def run(backend: str, *arguments: Any) -> Any:
-            # The dispatcher would triple the cost of a call, so only what needs it goes through it.
-            if not (torch.compiler.is_compiling() or count_dispatch_modes() or _has_subclass(arguments)):
-                return launch(backend, *arguments)
+        def run(*arguments: Any) -> Any:
+            # The dispatcher would triple the cost of a call, so only what needs it goes through it. A tensor
+            # without a signature may be fake, distributed or still arriving, with no memory to hand to a kernel.
+            if not (torch.compiler.is_compiling() or count_dispatch_modes()) and (found := signature_of(arguments)):
+                return launch(found, arguments)
             announce_flops()
             with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
-                return custom_op(backend, *arguments)
+                return custom_op(*arguments)
 
         backend_first = inspect.Parameter("backend", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=str)
-        vars(run)["__signature__"], run.__name__ = signature.replace(parameters=[backend_first, *parameters]), name
+        vars(run)["__signature__"], run.__name__ = (
+            signature.replace(parameters=[backend_first, *signature.parameters.values()]),
+            name,
+        )
         return run
 
     return decorate
 
 
-def _current(device: torch.device) -> AbstractContextManager[Any]:
-    # Meta tensors come only from compiling ahead of time.
-    return nullcontext() if device.type == "meta" else torch.get_device_module(device).device(device)
-
-
-def _has_subclass(arguments: Sequence[Any]) -> bool:
-    """A fake, distributed or still arriving tensor has no memory of its own to hand to a kernel."""
-    return not _PLAIN.issuperset(map(type, arguments)) and any(
-        _has_subclass(each) if type(each) is list else isinstance(each, Tensor)
-        for each in arguments
-        if type(each) not in _PLAIN
-    )
+@functools.cache
+def _kernels(*path: str) -> Any:
+    return importlib.import_module(".".join(["nnkit.kernels", *path]))
 
 
 def _dense(value: Any, alignment: int) -> Any:
     if isinstance(value, list):
-        return [_dense(tensor, alignment) for tensor in value]
-    if value.is_contiguous() and value.data_ptr() % alignment == 0:
+        return [_dense(each, alignment) for each in value]
+    if not isinstance(value, Tensor) or (value.is_contiguous() and value.data_ptr() % alignment == 0):
         return value
     return value.detach().clone(memory_format=torch.contiguous_format)
 

@@ -8,7 +8,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import nnkit
+from nnkit._signature import KNOWN
 from nnkit.backend import IMPLEMENTED
+from tests.cases.case import Maker
 from tests.harness import (
     assert_matches_definition,
     assert_same_bits,
@@ -50,6 +52,22 @@ def test_inputs_stay_unchanged_and_backward_runs_twice(case, backend, device):
 def test_every_run_gives_the_same_bits(case, backend, device):
     arguments = example(case, device, (3000,) if device.type == "cuda" else (40,))
     assert_same_bits(run(case, case.op, arguments).tensors, run(case, case.op, arguments).tensors)
+
+
+@kernel_cases
+def test_a_replayed_plan_gives_the_bits_of_a_first_call(case, triton_backend, device):
+    def draw(seed, copy):
+        return run(case, case.op, case.inputs(Maker((3,), torch.bfloat16, device, seed), **case.example), copy).tensors
+
+    def strided(tensor):
+        return torch.stack([tensor, tensor], -1)[..., 0]
+
+    for copy in (torch.clone, strided):
+        first, _recorded, other, again = (draw(seed, copy) for seed in (0, 1, 2, 0))
+        assert any(isinstance(plan, tuple) and plan for plan in KNOWN.values())
+        assert_same_bits(again, first)
+        KNOWN.clear()
+        assert_same_bits(other, draw(2, copy))
 
 
 @differentiable_cases
@@ -133,7 +151,7 @@ def test_fake_tensors_never_reach_a_kernel(case, kernel_backend, device):
 
 
 @kernel_cases
-def test_custom_ops_pass_opcheck(case, kernel_backend, device, monkeypatch):
+def test_custom_ops_pass_opcheck(case, kernel_backend, device):
     calls = {}
 
     class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
@@ -142,8 +160,7 @@ def test_custom_ops_pass_opcheck(case, kernel_backend, device, monkeypatch):
                 calls[op] = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)
             return op(*args, **kwargs or {})
 
-    with monkeypatch.context() as patch, Recorder():
-        patch.setattr(torch.compiler, "is_compiling", lambda: True)
+    with Recorder():
         run(case, case.op, example(case, device))
     assert calls
     for op, arguments in calls.items():
