@@ -1,6 +1,7 @@
 """What every public module promises about its construction, casting and storage."""
 
 import copy
+import functools
 import inspect
 import pickle
 
@@ -11,43 +12,24 @@ from torch import nn
 from torch.optim import swa_utils
 
 import nnkit
+from tests.cases.case import Maker
+from tests.every_module import cases
 from tests.harness import assert_same_bits, map_tensors, tensors_in
 
 
-def streams():
-    return torch.randn(2, 3, 4, 8)
+def example(case):
+    """build(**placement), and arguments() for its forward."""
+    settings = case.example | case.positional
+
+    def arguments():
+        given = case.draw_inputs(Maker((2, 3), torch.float32, "cpu"), settings)
+        required = {name: value for name, value in given.items() if name not in case.options}
+        return list(inspect.signature(getattr(nnkit, case.name).forward).bind(None, **required).args[1:])
+
+    return functools.partial(case.build, settings), arguments
 
 
-def block(**placement):
-    return nnkit.MHCBlock(nn.Linear(8, 8, **placement), 8, sinkhorn_iters=3, **placement)
-
-
-# name: (build(**placement), arguments())
-MODULES = {
-    "MHCExpand": (lambda **_: nnkit.MHCExpand(), lambda: [torch.randn(3, 8)]),
-    "MHCBlock": (block, lambda: [streams()]),
-    "MHCStack": (
-        lambda **placement: nnkit.MHCStack([block(**placement) for _ in range(3)], recompute=2),
-        lambda: [streams()],
-    ),
-    "MHCHead": (lambda **placement: nnkit.MHCHead(8, **placement), lambda: [streams()]),
-    "EngramGate": (lambda **placement: nnkit.EngramGate(8, **placement), lambda: [streams(), torch.randn(2, 3, 40)]),
-    "NgramHash": (lambda **placement: nnkit.NgramHash(16, 31, **placement), lambda: [torch.randint(16, (2, 3))]),
-    "Engram": (
-        lambda **placement: nnkit.Engram(8, 31, heads=1, row_width=4, conv=True, **placement),
-        lambda: [streams(), torch.randint(31, (2, 3, 2))],
-    ),
-    "Router": (lambda **placement: nnkit.Router(8, 4, 2, **placement), lambda: [torch.randn(3, 8)]),
-    "Experts": (
-        lambda **placement: nnkit.Experts(8, 8, 4, **placement),
-        lambda: [torch.randn(3, 8), torch.randint(4, (3, 2)), torch.rand(3, 2)],
-    ),
-    "MoE": (lambda **placement: nnkit.MoE(8, 8, 4, 2, **placement), lambda: [torch.randn(3, 8)]),
-    "Int4Linear": (lambda **placement: nnkit.Int4Linear(7, 4, **placement), lambda: [torch.randn(3, 7)]),
-    "SwiGLU": (lambda **_: nnkit.SwiGLU(10.0), lambda: [torch.randn(3, 8)]),
-    "TopKSampler": (lambda **_: nnkit.TopKSampler(1), lambda: [torch.randn(3, 8)]),
-}
-STAYS_FLOAT32 = ("fn", "base", "scale", "scales", "e_score_correction_bias")
+MODULES = {name: example(case) for name, case in cases.MODULES.items()}
 
 every_module = pytest.mark.parametrize("name", MODULES)
 
@@ -56,23 +38,22 @@ def inputs(name, device):
     return map_tensors(lambda tensor: tensor.to(device), MODULES[name][1]())
 
 
-def test_every_public_module_is_listed():
-    public = (getattr(nnkit, name) for name in nnkit.__all__)
-    assert set(MODULES) == {each.__name__ for each in public if inspect.isclass(each) and issubclass(each, nn.Module)}
-
-
 @every_module
 def test_meta_then_reset_initialises_everything(name, device):
     module = MODULES[name][0](device="meta")
     assert all(tensor.is_meta for tensor in [*module.parameters(), *module.buffers()])
     module.to_empty(device=device)
+    # As a byte it is two INT4 codes of -8, which no fresh weight has.
+    unset = -120
     with torch.no_grad():
         for tensor in [*module.parameters(), *module.buffers()]:
-            tensor.fill_(torch.nan if tensor.is_floating_point() else -7)
+            tensor.fill_(torch.nan if tensor.is_floating_point() else unset)
     for part in module.modules():
         if hasattr(part, "reset_parameters"):
             part.reset_parameters()
-    assert all(tensor.isfinite().all() and (tensor != -7).all() for tensor in [*module.parameters(), *module.buffers()])
+    assert all(
+        tensor.isfinite().all() and (tensor != unset).all() for tensor in [*module.parameters(), *module.buffers()]
+    )
     assert all(output.isfinite().all() for output in tensors_in(module(*inputs(name, device))))
     assert module.extra_repr()
 
@@ -99,7 +80,7 @@ def test_bfloat16_spares_what_must_be_float32(name, device):
     for key, tensor in cast.items():
         assert (tensor.dtype, tensor.device) == (built[key].dtype, device), key
         if tensor.is_floating_point():
-            dtype = torch.float32 if key.rpartition(".")[2] in STAYS_FLOAT32 else torch.bfloat16
+            dtype = torch.float32 if key.rpartition(".")[2] in cases.MODULES[name].float32 else torch.bfloat16
             assert_same_bits(tensor.detach(), torch.full_like(tensor, 7.001, dtype=dtype))
             assert tensor.grad is None or torch.equal(tensor.grad, tensor), key
 
