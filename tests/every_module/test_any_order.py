@@ -52,7 +52,7 @@ def counts_in(state):
     return {key.removesuffix("expert_counts"): each for key, each in state.items() if is_named(key, "expert_counts")}
 
 
-def assert_refuses_faults(subject, call):
+def assert_refuses_wrong_inputs(subject, call):
     """Each fault is the only difference from a call that has passed."""
     inputs, module = subject.inputs(call), subject.module
     tensors = [name for name, value in inputs.items() if torch.is_tensor(value)]
@@ -61,11 +61,16 @@ def assert_refuses_faults(subject, call):
     for fault in faults:
         with pytest.raises((TypeError, ValueError)):
             module(**inputs | fault)
+    subject.assert_state()
+
+
+def assert_refuses_wrong_settings(subject, call):
+    inputs = subject.inputs(call)
     for name in subject.case.changeable:
         if not isinstance(value := subject.settings[name], bool):
             subject.change(name, -2)
             with pytest.raises((TypeError, ValueError)):
-                module(**inputs)
+                subject.module(**inputs)
             subject.change(name, value)
     subject.assert_state()
 
@@ -99,9 +104,9 @@ def machine_for(case, backend, device):
             self.check()
 
         @rule()
-        def call_with_faults(self):
+        def call_with_wrong_inputs(self):
             with nnkit.use_backend(self.backend):
-                assert_refuses_faults(self.subject, self.call)
+                assert_refuses_wrong_inputs(self.subject, self.call)
 
         @precondition(lambda self: backend != "eager")
         @rule()
@@ -175,7 +180,9 @@ def test_each_single_change_between_two_calls(module_case, backend, device):
     call = Call((1, 3), mode="no_grad" if is_interpreted(backend, device) else "train")
     narrow = len(dtypes_for(backend, device)) > 1
     subject.check(call)
-    assert_refuses_faults(subject, call)
+    assert_refuses_wrong_inputs(subject, call)
+    # Only here: other calls may override a setting, or have no use for it.
+    assert_refuses_wrong_settings(subject, call)
     changes = [{"layout": reversed_dimensions}, {"layout": misaligned}, {"lead": (2,)}]
     changes += [{"autocast": "on"}] * narrow
     changes += [{"flipped": frozenset([name])} for name in module_case.options]
