@@ -101,11 +101,17 @@ class EngramTable(Layer):
             super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_fetches": []}
+        state = super().__getstate__() | {"_fetches": []}
+        # torch pickles an FP8 tensor, but only `torch.load` can read one back.
+        if self.fp8 and type(self.weight) is Tensor:
+            state["_buffers"] = self._buffers | {"weight": self.weight.view(torch.uint8)}
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Tables pickled by the first release have none of these.
         super().__setstate__(state if "fp8" in state else state | {"fp8": False, "scale": None, "_fetches": []})
+        if self.fp8 and self.weight.dtype == torch.uint8:
+            self.weight = self.weight.view(FP8)
         if type(self) is EngramTable and self.sparse and not self.fp8:
             self.__class__ = SparseTable
         for tensor in self._tensors() if self.on_host else ():

@@ -67,6 +67,15 @@ def test_copies_and_safetensors_give_the_same_outputs(name, device):
         assert_same_bits(twin(*arguments), module(*arguments))
 
 
+@pytest.mark.parametrize("storage", ["device", "host"])
+def test_an_fp8_table_survives_pickle(storage, device):
+    layer = nnkit.Engram(8, 31, heads=1, row_width=32, fp8=True, storage=storage, device=device)
+    twin = pickle.loads(pickle.dumps(layer))
+    assert twin.embed.weight.dtype == layer.embed.weight.dtype == torch.float8_e4m3fn
+    arguments = torch.randn(3, 4, 8, device=device), torch.randint(31, (3, 2), device=device)
+    assert_same_bits(twin(*arguments), layer(*arguments))
+
+
 @every_module
 def test_bfloat16_spares_what_must_be_float32(name, device):
     module = MODULES[name][0]()
