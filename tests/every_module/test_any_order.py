@@ -80,7 +80,7 @@ def machine_for(case, backend, device):
     fields = call_fields(case, dtypes)
 
     class AnyOrder(RuleBasedStateMachine):
-        @initialize(settings=case.settings(any_size=False), seed=st.integers(0, 2**16))
+        @initialize(settings=case.settings(any_size=backend == "eager"), seed=st.integers(0, 2**16))
         def build(self, settings, seed):
             self.subject, self.call = Subject(case, settings, torch.float32, device, seed), Call(seed=seed)
             # The interpreter is slow, so it comes only when a rule asks for it.
@@ -105,6 +105,8 @@ def machine_for(case, backend, device):
 
         @rule()
         def call_with_wrong_inputs(self):
+            # With other options, one input may make another unused.
+            self.check(flipped=frozenset())
             with nnkit.use_backend(self.backend):
                 assert_refuses_wrong_inputs(self.subject, self.call)
 

@@ -57,10 +57,10 @@ def gate_reference(state, settings, x, kv, mask=None, prefix=""):
 
 def gate_is_steady(state, settings, x, kv, prefix="", **_):
     """The gate's slope has a factor 1/√|z|, which magnifies noise near 0, and it jumps at the clamp."""
-    width, keys = x.shape[-1:], kv[..., : -x.shape[-1]].unflatten(-1, x.shape[-2:])
-    hidden = F.rms_norm(x, width, eps=settings.eps) * state[prefix + "weight_hidden"]
-    embed = F.rms_norm(keys, width, eps=settings.eps) * state[prefix + "weight_embed"]
-    size = (hidden * embed).sum(-1).abs() * width[0] ** -0.5
+    keys = kv[..., : -x.shape[-1]].unflatten(-1, x.shape[-2:])
+    hidden, embed = (each * (each.square().mean(-1, keepdim=True) + settings.eps).rsqrt() for each in (x, keys))
+    weight = state[prefix + "weight_hidden"] * state[prefix + "weight_embed"]
+    size = (hidden * weight * embed).sum(-1).abs() * x.shape[-1] ** -0.5
     return ((size > 0.05) & ((size - settings.clamp_value).abs() > 0.02)).all(-1)
 
 
