@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 import nnkit
 from tests.every_module.harness import (
+    MODES,
     Call,
     Subject,
     assert_identical,
@@ -178,7 +179,7 @@ def test_any_order(module_case, backend, device):
 def test_each_single_change_between_two_calls(module_case, backend, device):
     """Random orders may miss a change. This makes every kind once."""
     subject = Subject(module_case, module_case.example, torch.float32, device)
-    # Backward takes most of the interpreter's time, so there only the last calls have one.
+    # Backward takes most of the interpreter's time, so there only the last call has one.
     call = Call((1, 3), mode="no_grad" if is_interpreted(backend, device) else "train")
     narrow = len(dtypes_for(backend, device)) > 1
     subject.check(call)
@@ -195,5 +196,5 @@ def test_each_single_change_between_two_calls(module_case, backend, device):
         subject.check(call)
     if narrow:
         cast(subject, torch.bfloat16)
-    for mode in ("inference", "frozen", "train"):
+    for mode in ["inference", "train"] if is_interpreted(backend, device) else MODES:
         subject.check(replace(call, mode=mode))

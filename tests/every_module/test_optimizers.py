@@ -87,8 +87,10 @@ def check_step(case, optimizer):
 def test_steps_match_the_reference(optimizer_case, backend, device):
     case, sparse = optimizer_case, backend in optimizer_case.sparse_on
     kinds = st.sampled_from(["dense", *["sparse"] * 2 * sparse, "dense", "none", "not finite"])
+    dtypes = dtypes_for(backend, device)
+    settings = case.settings().filter(lambda drawn: all(drawn[name] in dtypes for name in case.state_dtypes.values()))
     # Each parameter is a group of its own.
-    groups = st.tuples(case.settings(), st.sampled_from(dtypes_for(backend, device)), st.sampled_from(LAYOUTS))
+    groups = st.tuples(settings, st.sampled_from(dtypes), st.sampled_from(LAYOUTS))
     changes = st.sampled_from([(name, value) for name in case.changeable for value in case.choices[name][::-1]])
     # Every run has both changes of kind, with momentum from the steps before.
     opening = [(kind, "dense") for kind in (["sparse", "sparse", "dense", "sparse"] if sparse else ["dense"] * 2)]

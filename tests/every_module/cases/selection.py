@@ -18,7 +18,7 @@ def inputs(make, settings):
         # Both forms of a setting that replaces the module's: one for each row, and one for all.
         "top_k": make.integers(*make.lead, low=-1, high=20),
         "temperature": make.uniform(*make.lead, low=-0.3, high=2.0).clamp_min(0),
-        "top_p": 0.61,
+        "top_p": 0.31,
         "min_p": 0.0,
     }
 
@@ -44,8 +44,9 @@ MODULES = [
         choices={
             "top_k": [9, None, 0, -1, 100],
             "temperature": [1.7, 0.8, 0.0],
-            "top_p": [0.83, 1.0],
-            "min_p": [0.21, 0.0],
+            # Each of these two cuts off more than the other in some rows.
+            "top_p": [0.73, 1.0],
+            "min_p": [0.37, 0.0],
         },
         changeable=("top_k", *SHARES),
         inputs=inputs,
