@@ -1,5 +1,6 @@
 """A call's signature: all that is known of its arguments without reading a tensor's values."""
 
+import functools
 from collections.abc import Sequence
 from types import FunctionType, NoneType
 from typing import Any
@@ -7,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_CONSTANTS = frozenset({int, bool, str, NoneType, torch.dtype})
-_TENSORS = frozenset({Tensor, nn.Parameter})
+_PLAIN = (Tensor, nn.Parameter, float, int, bool, str, NoneType, torch.dtype)
 _MOST_KNOWN = 8192
 
 # What has been worked out for each signature: an op's backend, or a launcher's plan.
@@ -24,33 +24,40 @@ def remember(key: Any, value: Any) -> None:
 
 def signature_of(arguments: Sequence[Any]) -> tuple[Any, ...] | None:
     """None if an argument is of another kind, such as a sparse tensor or a subclass."""
-    parts: list[Any] = []
-    for value in arguments:
-        kind = type(value)
-        if kind in _TENSORS:
-            try:
-                shift = value.data_ptr() % 16
-                parts += (
-                    value.shape,
-                    value.stride(),
-                    value.dtype,
-                    value.device,
-                    shift and (shift, value.storage_offset()),
-                )
-            except RuntimeError:
-                # Sparse and nested tensors lack one of these. Asking first would slow every call.
-                return None
-        elif kind is float:
-            # -0.0 equals 0.0, and a kernel may store it.
-            parts.append(value or str(value))
-        elif kind in _CONSTANTS:
-            parts += (kind, value)
-        elif kind is FunctionType or isinstance(value, nn.Module):
-            parts.append(callable)
-        elif kind is torch.Generator:
-            parts += (kind, value.device)
-        elif (kind is list or kind is tuple) and (items := signature_of(value)) is not None:
-            parts += (list, items)
+    layout = _layout(*map(type, arguments))
+    parts = [*arguments, layout]
+    try:
+        for at in layout.tensors:
+            tensor = parts[at]
+            shift = tensor.data_ptr() % 16
+            strides = tensor.is_contiguous() or tensor.stride()
+            parts[at] = (tensor.shape, tensor.dtype, tensor.device, strides, shift and (shift, tensor.storage_offset()))
+    except RuntimeError:
+        # Sparse and nested tensors lack one of these. Asking first would slow every call.
+        return None
+    for at in layout.floats:
+        # -0.0 equals 0.0, and a kernel may store it.
+        parts[at] = parts[at] or str(parts[at])
+    for at in layout.others:
+        value = parts[at]
+        if isinstance(value, (FunctionType, nn.Module)):
+            parts[at] = None
+        elif type(value) is torch.Generator:
+            parts[at] = value.device
+        elif type(value) in (list, tuple) and (items := signature_of(value)) is not None:
+            parts[at] = items
         else:
             return None
     return tuple(parts)
+
+
+class _Layout:
+    """The positions of each kind of argument. There is one for each list of types, so it also tells 1 from True."""
+
+    def __init__(self, *kinds: type) -> None:
+        self.tensors = [at for at, kind in enumerate(kinds) if kind in (Tensor, nn.Parameter)]
+        self.floats = [at for at, kind in enumerate(kinds) if kind is float]
+        self.others = [at for at, kind in enumerate(kinds) if kind not in _PLAIN]
+
+
+_layout = functools.lru_cache(1024)(_Layout)

@@ -11,7 +11,7 @@ from nnkit._autograd import first_order, needs_grad
 from nnkit._shards import local_part, rows_like, sum_over
 from nnkit._torch import disable_compile
 from nnkit.distributed._exchange import Route, exchange, sum_rows, swap_notes, take_rows
-from nnkit.functional.moe.balance import add_counts
+from nnkit.functional.moe.expert_load import add_counts
 from nnkit.functional.moe.experts import check_moe_experts, product_dtype
 from nnkit.modules.moe import Experts
 

@@ -150,13 +150,14 @@ class MoE(nn.Module):
         A masked token visits only the shared experts.
         """
         check.flag("return_routing", return_routing)
-        if isinstance(x, Tensor) and type(self.experts) is Experts and not has_pre_hooks(self.experts):
+        experts, shared_experts = self.experts, self.shared_experts
+        if isinstance(x, Tensor) and type(experts) is Experts and not has_pre_hooks(experts):
             # Ahead of the router, which may count the pass. A hook, such as FSDP's, may yet cast the weights.
-            check_product_dtypes(x, self.experts.gate_up_proj, self.experts.down_proj)
+            check_product_dtypes(x, experts.gate_up_proj, experts.down_proj)
         routing = self.gate(x, input_ids=input_ids, mask=mask, indices=indices)
-        y = self.experts(x, routing.indices, routing.weights)
-        if self.shared_experts is not None:
-            y = y + self.shared_experts(x)
+        y = experts(x, routing.indices, routing.weights)
+        if shared_experts is not None:
+            y = y + shared_experts(x)
         return (y, routing) if return_routing else y
 
     def extra_repr(self) -> str:

@@ -17,7 +17,7 @@ from nnkit.functional.moe.balance import sequence_balance_loss
 from nnkit.functional.moe.moe_topk_gate import check_routing_settings
 from nnkit.modules._layer import Layer
 from nnkit.modules._projection import INIT_STD
-from nnkit.ops.moe.balance import count_once, key_for
+from nnkit.ops.moe.expert_load import count_once, key_for
 from nnkit.ops.moe.router_logits import router_logits
 
 

@@ -82,6 +82,13 @@ CASES = [
         floor=lambda tokens, itemsize, experts, top_k: (tokens * (experts * itemsize + 8 * top_k), None),
     ),
     Case.of(
+        "expert_load",
+        st.sampled_from(CHOICES),
+        {"experts": 72, "top_k": 6},
+        shapes=[Shape(8192, {"experts": 256, "top_k": 8}, torch.float32)],
+        floor=lambda tokens, itemsize, experts, top_k: (tokens * (experts * itemsize + 8 * top_k), None),
+    ),
+    Case.of(
         "normalize_weight",
         st.fixed_dictionaries({"top_k": st.sampled_from([1, 2, 6, 16])}),
         {"top_k": 6},

@@ -64,7 +64,7 @@ def test_a_replayed_plan_gives_the_bits_of_a_first_call(case, triton_backend, de
 
     for copy in (torch.clone, strided):
         first, _recorded, other, again = (draw(seed, copy) for seed in (0, 1, 2, 0))
-        assert any(isinstance(plan, tuple) and plan for plan in KNOWN.values())
+        assert any(callable(plan) for plan in KNOWN.values())
         assert_same_bits(again, first)
         KNOWN.clear()
         assert_same_bits(other, draw(2, copy))

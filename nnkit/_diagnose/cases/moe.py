@@ -7,6 +7,8 @@ from torch import Tensor
 
 from nnkit import functional
 from nnkit._diagnose.case import ODD_WIDTH, Arguments, Case, Maker
+from nnkit.functional.moe.expert_load import expert_load as eager_load
+from nnkit.ops.moe.expert_load import expert_load
 
 GROUPED_CHOICE = {"experts": 72, "top_k": 6, "num_groups": 8, "top_groups": 3}
 DEEPSEEK_V4 = {"experts": 256, "top_k": 6, "scoring": "sqrtsoftplus", "biased": True}
@@ -76,7 +78,21 @@ def expert_inputs(
     return arguments
 
 
+def load_inputs(make: Maker, experts: int, top_k: int) -> Arguments:
+    # About one token in eight has a logit that is not finite.
+    logits = make.activation(experts).masked_fill_(make.uniform(*make.lead, experts) < 0.125 / experts, torch.inf)
+    return {"logits": logits, "indices": make.integers(*make.lead, top_k, low=-1, high=experts)}
+
+
 CASES = [
+    Case(
+        "expert_load",
+        load_inputs,
+        {"experts": 73, "top_k": 5},
+        {"experts": 256, "top_k": 8},
+        private=(expert_load, eager_load),
+        known_as="Router.expert_counts",
+    ),
     Case("topk_gate", score_inputs, {"experts": 73, "top_k": 5}, {"experts": 256, "top_k": 8}),
     Case(
         "moe_topk_gate",

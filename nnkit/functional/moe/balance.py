@@ -1,19 +1,12 @@
-"""Keeping the experts' loads even: counts, the step of the selection bias, and the sequence-wise loss."""
+"""Keeping the experts' loads even: the step of the selection bias, and the sequence-wise loss."""
 
 import torch
 from torch import Tensor
 
+from nnkit.functional.moe.expert_load import add_counts
 from nnkit.functional.moe.moe_topk_gate import expert_scores
 from nnkit.functional.moe.normalize_weight import normalize_weight
 from nnkit.functional.moe.topk_gate import topk_gate
-
-
-def add_counts(counts: Tensor, indices: Tensor) -> None:
-    """Add to int64 counts [..., E] how often each expert occurs in their int64 indices. Empty slots are skipped."""
-    indices = indices.flatten(counts.ndim - 1)
-    known = indices.clamp(0, counts.shape[-1] - 1)
-    # Not bincount, which waits for the device. Integer atomics are exact in any order.
-    counts.scatter_add_(-1, known, (known == indices).long())
 
 
 def bias_direction(counts: Tensor) -> Tensor:

@@ -10,6 +10,9 @@ from nnkit._autograd import differentiable
 from nnkit._precision import compute_dtype, no_autocast
 from nnkit._torch import constant_to_compile, is_exporting, is_transformed
 
+# For up to this many, float32 products take less time than the launches that split the gradient.
+_FEW_TOKENS = 64
+
 
 @constant_to_compile
 def _has_wide_product(device_type: str, index: int | None) -> bool:
@@ -57,6 +60,7 @@ def _backward(
     (experts, width), tokens = weight.shape, grad.shape[:-1]
     # In float16 a small gradient would underflow. The halves have no second derivative.
     split = tensor_cores and weight.dtype == torch.bfloat16 and not torch.is_grad_enabled()
+    split = split and (torch.compiler.is_compiling() or tokens.numel() > _FEW_TOKENS)
     grad = _halves(grad.reshape(-1, experts)) if split else grad.reshape(-1, experts)
     grad_x = grad_weight = None
     with no_autocast(grad.device):

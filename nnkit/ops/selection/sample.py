@@ -38,9 +38,13 @@ def _limit(logits: Tensor, *_: object) -> str | None:
 
 @op(eager.sample, eager.check_sample, limit=_limit, any_dtype=("temperature", "top_p", "min_p"))
 def sample(backend: str, logits: Tensor, most: int | None, top_k: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    *settings, generator, seeds, positions = rest
-    per_row = [setting if isinstance(setting, Tensor) else None for setting in settings]
-    shared = [0.0 if isinstance(setting, Tensor) else min(float(setting), eager.HOTTEST) for setting in settings]
+    temperature, top_p, min_p, generator, seeds, positions = rest
+    per_row: list[Any] = [None, None, None]
+    shared: list[Any] = [temperature, top_p, min_p]
+    for at, setting in enumerate(shared):
+        if type(setting) is not float:
+            per_row[at], shared[at] = (setting, 0.0) if isinstance(setting, Tensor) else (None, float(setting))
+    shared[0] = min(shared[0], eager.HOTTEST)
     seeds = eager.random_bits(logits, generator) if seeds is None else seeds
     narrow_first = most is not None and most <= MAX_TOPK and most < logits.shape[-1]
     request: list[Any] = [*per_row, *shared, seeds, positions, narrow_first]

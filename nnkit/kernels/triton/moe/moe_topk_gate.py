@@ -33,6 +33,7 @@ def _moe_topk_gate_forward(
     replayed_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     indices_ptr: tl.tensor,
+    copy_ptr: tl.tensor,
     tokens: int,
     route_scale: float,
     TOP_K: tl.constexpr,
@@ -78,6 +79,8 @@ def _moe_topk_gate_forward(
         weights /= tl.sum(weights, 1, keep_dims=True) + 1e-20
     tl.store(weights_ptr + at, weights * route_scale, exists & (slot < TOP_K))
     tl.store(indices_ptr + at, chosen, exists & (slot < TOP_K))
+    if copy_ptr is not None:
+        tl.store(copy_ptr + at, chosen, exists & (slot < TOP_K))
 
 
 @jit_kernel(do_not_specialize=["tokens"])
@@ -162,10 +165,8 @@ def moe_topk_gate_forward(
     tokens, options = indices.numel() // top_k, row_options(logits.shape[-1], num_groups)
     settings = (route_scale, top_k, scoring, normalize, top_groups)
     _moe_topk_gate_forward[(cdiv(tokens, options["ROWS"]),)](
-        logits, bias, mask, replayed, weights, indices, tokens, *settings, **options
+        logits, bias, mask, replayed, weights, indices, chosen if save else None, tokens, *settings, **options
     )
-    if save:
-        chosen.copy_(indices)
 
 
 def moe_topk_gate_backward(
