@@ -25,7 +25,7 @@ def remember(key: Any, value: Any) -> None:
 def signature_of(arguments: Sequence[Any]) -> tuple[Any, ...] | None:
     """None if an argument is of another kind, such as a sparse tensor or a subclass."""
     layout = _layout(*map(type, arguments))
-    parts = [*arguments, layout]
+    parts: list[Any] = [*arguments, layout]
     try:
         for at in layout.tensors:
             tensor = parts[at]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nnkit._checks import FP8
 from nnkit._shards import first_row, is_distributed, local_part, normal_
-from nnkit._torch import disable_compile
+from nnkit._torch import disable_compile, tensor_slots
 from nnkit.functional.engram.lookup import SCALE_GROUP
 from nnkit.modules._host_memory import can_pin, host_empty, pin
 from nnkit.modules._layer import Layer
@@ -102,10 +102,10 @@ class EngramTable(Layer):
             super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() | {"_fetches": []}
+        state: dict[str, Any] = super().__getstate__() | {"_fetches": []}
         # torch pickles an FP8 tensor, but only `torch.load` can read one back.
         if self.fp8 and type(self.weight) is Tensor:
-            state["_buffers"] = self._buffers | {"weight": self.weight.view(torch.uint8)}
+            state["_buffers"] = tensor_slots(self)[1] | {"weight": self.weight.view(torch.uint8)}
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
