@@ -10,6 +10,7 @@ import torch
 
 from nnkit.backend import IMPLEMENTED
 from tests.cases import CASES
+from tests.kernel_names import KERNEL_NAMES
 from tests.test_backend import run_python
 
 ROOT = Path(__file__).parents[1]
@@ -42,6 +43,11 @@ def test_imports_run_one_way(layer):
     assert paths
     for path in paths:
         assert set(imported_layers(path)) <= MAY_IMPORT[layer] | SHARED | {layer}, path
+
+
+def test_every_launch_is_of_a_kernel_that_a_plan_records():
+    for path in (ROOT / "nnkit/kernels/triton").rglob("*.py"):
+        assert set(re.findall(r"^ +(_\w+)\[.*\]\(", path.read_text(), re.MULTILINE)) <= KERNEL_NAMES["triton"], path
 
 
 def test_shared_helpers_import_no_layer():

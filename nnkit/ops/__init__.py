@@ -1,5 +1,7 @@
 """Entry points with the signatures of `nnkit.functional`, which run fused kernels where they can."""
 
+from nnkit import functional
+
 # These have no kernel, so their definitions run under every backend setting.
 from nnkit.functional import pack_int4, unpack_int4
 from nnkit.ops.activation.gelu_fast import gelu_fast
@@ -28,34 +30,5 @@ from nnkit.ops.sinkhorn.momentum_update import sinkhorn_momentum_update
 from nnkit.ops.sinkhorn.step import sinkhorn_step
 from nnkit.ops.sinkhorn.update import sinkhorn_update
 
-__all__ = [
-    "dequantize",
-    "engram_gate",
-    "engram_hash",
-    "gelu_fast",
-    "int4_gemm",
-    "mhc_block",
-    "mhc_coefficients",
-    "mhc_expand",
-    "mhc_head",
-    "mhc_multilayer_recompute",
-    "mhc_post",
-    "mhc_pre_apply_mix",
-    "mhc_sinkhorn",
-    "mhc_stack",
-    "moe_experts",
-    "moe_topk_gate",
-    "normalize_weight",
-    "pack_int4",
-    "quantize",
-    "scaled_silu_and_mul",
-    "silu_and_mul",
-    "silu_and_mul_quant",
-    "sinkhorn_finalize",
-    "sinkhorn_momentum_update",
-    "sinkhorn_step",
-    "sinkhorn_update",
-    "topk",
-    "topk_gate",
-    "unpack_int4",
-]
+__all__: list[str] = []
+__all__ += functional.__all__

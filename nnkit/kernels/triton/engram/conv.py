@@ -4,6 +4,8 @@ Each token adds its share to the sums of the next three in its chain. A program 
 fill those sums, so a token's bits do not depend on where its program starts.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 import triton.language as tl
@@ -18,6 +20,9 @@ from nnkit.kernels.triton.engram.conv_chains import (
     share_chains,
     taps_first,
 )
+from nnkit.kernels.triton.engram.conv_history import conv_history
+from nnkit.kernels.triton.engram.conv_statistics import conv_statistics
+from nnkit.kernels.triton.engram.gate import gate_forward
 from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.tiles import Tile, power_of_two
 
@@ -78,17 +83,16 @@ def _tile(x: Tensor) -> Tile:
 
 
 def conv_forward(
-    x: Tensor,
-    kv: Tensor,
-    norm_weight: Tensor,
-    weight: Tensor,
-    history: Tensor | None,
-    stats: Tensor,
-    norms: Tensor,
-    links: Tensor,
-    dilation: int,
-    out: Tensor,
+    x: Tensor, kv: Tensor, weight_hidden: Tensor, weight_embed: Tensor, norm_weight: Tensor, weight: Tensor, *rest: Any
 ) -> None:
+    dilation, clamp_value, eps, mask, document_ids, history, last_document, norm_eps, save, *outputs = rest
+    out, next_history, past, stats, norms, links = outputs
+    gate_forward(x, kv, weight_hidden, weight_embed, clamp_value, eps, mask, True, None, stats)
+    conv_statistics(kv, (mask, document_ids, last_document), stats, norms, links, dilation, norm_eps)
+    if history is not None:
+        conv_history(history, kv, norm_weight, norms, (document_ids, last_document), next_history)
+        if save:
+            past.copy_(history)
     (length, streams, width), tile = x.shape[-3:], _tile(x)
     grid, steps = share_chains(x, dilation, tile)
     _conv[grid](

@@ -158,26 +158,22 @@ def conv_backward(
     norm_weight: Tensor,
     weight: Tensor,
     mask: Tensor | None,
-    history: Tensor | None,
+    past: Tensor,
     stats: Tensor,
     norms: Tensor,
     links: Tensor,
     dilation: int,
     clamp_value: float,
-    grad_x: Tensor,
-    grad_kv: Tensor,
-    grad_hidden: Tensor,
-    grad_embed: Tensor,
-    grad_norm: Tensor,
-    grad_weight: Tensor,
+    *grads: Tensor,
 ) -> None:
     (length, streams, width), tokens, tile = x.shape[-3:], links.numel(), _tile(x)
+    *gate_grads, grad_norm, grad_weight = grads
     (blocks, groups), steps = share_chains(x, dilation, tile)
     extra_value, extra_rows = stats.new_empty(tokens, width), stats.new_empty(tokens, streams + 1)
     scale_partials = stats.new_empty(blocks, tokens, streams)
     norm_partials, weight_partials = stats.new_empty(groups, streams, width), stats.new_empty(groups, streams, width, 4)
     _conv_backward[(blocks, groups)](
-        *(grad, kv, norm_weight, taps_first(weight), history, norms, links),
+        *(grad, kv, norm_weight, taps_first(weight), past if past.ndim > 1 else None, norms, links),
         *(extra_value, scale_partials, norm_partials, weight_partials, tokens, length, steps),
         *(dilation, streams, power_of_two(streams), width, tile.stages),
         **tile.options(),
@@ -190,5 +186,5 @@ def conv_backward(
     )
     gate_backward(
         *(grad, x, kv, weight_hidden, weight_embed, mask, stats, clamp_value),
-        *(grad_x, grad_kv, grad_hidden, grad_embed, extra_value, extra_rows),
+        *(*gate_grads, extra_value, extra_rows),
     )

@@ -43,22 +43,12 @@ def _conv_history(
 
 
 def conv_history(
-    history: Tensor,
-    kv: Tensor,
-    norm_weight: Tensor,
-    norms: Tensor,
-    document_ids: Tensor | None,
-    last_document: Tensor | None,
-    save: bool,
-    out: Tensor,
-    copy: Tensor,
+    history: Tensor, kv: Tensor, norm_weight: Tensor, norms: Tensor, documents: tuple[Tensor | None, ...], out: Tensor
 ) -> None:
     streams, width = norm_weight.shape
     rows, tile = history.numel() // width, row_tile(width, 4096, 4096, 8)
     _conv_history[(cdiv(rows, tile.rows) * cdiv(width, tile.columns),)](
-        *(history, kv, norm_weight, norms, document_ids, last_document, out),
+        *(history, kv, norm_weight, norms, *documents, out),
         *(rows, kv.shape[-2], history.shape[-2], streams, width),
         **tile.options(),
     )
-    if save:
-        copy.copy_(history)

@@ -7,14 +7,15 @@ wᵢ = gᵢ·v, so RMSNorm(wᵢ) = sᵢ·v·norm_weightᵢ with sᵢ = gᵢ·r�
 back is in this piece and in the token's document, and bit 3 + k that it is in the history and in that document.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.device import load, tile_rows
-from nnkit.kernels.triton.engram.gate import gate_forward
 from nnkit.kernels.triton.launch import jit_kernel
-from nnkit.kernels.triton.tiles import Tile, cdiv, power_of_two, row_tile
+from nnkit.kernels.triton.tiles import cdiv, power_of_two, row_tile
 
 
 @triton.jit
@@ -87,30 +88,14 @@ def _conv_statistics(
     tl.store(links_ptr + token, links, live)
 
 
-def _tile(x: Tensor) -> Tile:
-    return row_tile(x.shape[-1], 4096, 4096, 2)
-
-
 def conv_statistics(
-    x: Tensor,
-    kv: Tensor,
-    weight_hidden: Tensor,
-    weight_embed: Tensor,
-    mask: Tensor | None,
-    document_ids: Tensor | None,
-    last_document: Tensor | None,
-    dilation: int,
-    clamp_value: float,
-    eps: float,
-    norm_eps: float,
-    stats: Tensor,
-    norms: Tensor,
-    links: Tensor,
+    kv: Tensor, context: tuple[Any, ...], stats: Tensor, norms: Tensor, links: Tensor, dilation: int, norm_eps: float
 ) -> None:
-    (length, streams, width), tokens, tile = x.shape[-3:], links.numel(), _tile(x)
-    gate_forward(x, kv, weight_hidden, weight_embed, clamp_value, eps, mask, True, None, stats)
+    """`context` is the mask, the document ids and the last document."""
+    (length, streams, _), tokens = norms.shape[-3:], links.numel()
+    tile = row_tile(width := kv.shape[-1] // (streams + 1), 4096, 4096, 2)
     _conv_statistics[(cdiv(tokens, tile.rows),)](
-        *(kv, mask, document_ids, last_document, stats, norms, links, tokens, length, norm_eps),
+        *(kv, *context, stats, norms, links, tokens, length, norm_eps),
         *(dilation, streams, power_of_two(streams), width),
         **tile.options(),
     )

@@ -6,6 +6,8 @@ A program keeps a few columns of fn and of its gradient, and walks over the toke
 x = mhc_post(y, before, last_post, last_comb), the same pass also gives that update's gradients.
 """
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 import triton.language as tl
@@ -150,7 +152,7 @@ def _tile(x: Tensor, mixes: int) -> Tile:
 
 
 def launch(
-    inputs: tuple[Tensor | None, ...],
+    inputs: Sequence[Tensor | None],
     grad_x: Tensor,
     grad_fn: Tensor,
     update: tuple[Tensor, ...] | None = None,
@@ -175,16 +177,6 @@ def launch(
     return dots
 
 
-def project_backward(
-    x: Tensor,
-    grad_projection: Tensor,
-    fn: Tensor,
-    x_factor: Tensor,
-    pre: Tensor | None,
-    grad_mixed: Tensor | None,
-    comb: Tensor | None,
-    grad_out: Tensor | None,
-    grad_x: Tensor,
-    grad_fn: Tensor,
-) -> None:
-    launch((x, grad_projection, fn, x_factor, pre, grad_mixed, comb, grad_out), grad_x, grad_fn)
+def project_backward(*tensors: Tensor) -> None:
+    *inputs, grad_x, grad_fn = tensors
+    launch(inputs, grad_x, grad_fn)

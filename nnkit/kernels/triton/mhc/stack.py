@@ -42,30 +42,12 @@ def transition_forward(before: Tensor, y: Tensor, last_post: Tensor, last_comb: 
     enter_forward(x, *entry, *outputs, update=(y, before, last_post, last_comb))
 
 
-def transition_backward(
-    grad_projection: Tensor,
-    fn: Tensor,
-    x_factor: Tensor,
-    pre: Tensor,
-    grad_mixed: Tensor,
-    comb: Tensor,
-    grad_out: Tensor,
-    y: Tensor,
-    before: Tensor,
-    last_post: Tensor,
-    last_comb: Tensor,
-    carried: bool,
-    grad_x: Tensor,
-    grad_fn: Tensor,
-    grad_y: Tensor,
-    grad_post: Tensor,
-    grad_comb: Tensor,
-    grad_pre: Tensor,
-) -> None:
-    streams, tokens = before.shape[-2], x_factor.numel()
+def transition_backward(*arguments: Any) -> None:
+    """The first seven arguments only pass through to the projection's kernel."""
+    y, before, last_post, last_comb, carried, grad_x, grad_fn, grad_y, grad_post, grad_comb, grad_pre = arguments[7:]
+    streams, tokens = before.shape[-2], before.shape[:-2].numel()
     count = streams * (streams + 1 + carried)
-    inputs = (None, grad_projection, fn, x_factor, pre, grad_mixed, comb, grad_out)
-    dots = launch(inputs, grad_x, grad_fn, (y, before, last_post, last_comb, grad_y), count)
+    dots = launch((None, *arguments[:7]), grad_x, grad_fn, (y, before, last_post, last_comb, grad_y), count)
     assert dots is not None
     tile = row_tile(count, 128, 128)
     _sum_dots[(cdiv(tokens, tile.rows),)](
