@@ -1,6 +1,7 @@
 """Times a suite of workloads, or folds results into the performance page. The default suite is `ops`."""
 
 import argparse
+import asyncio
 import contextlib
 import re
 import shlex
@@ -8,6 +9,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -17,15 +19,6 @@ from benchmarks.runner import Job, Runner
 from benchmarks.workload import Result
 
 _PROGRAM = "python -m benchmarks"
-# Writing hundreds of results after each one would take longer than timing some of them.
-_SAVE_EVERY_S = 2
-
-
-def _pattern(text: str) -> str:
-    try:
-        return re.compile(text).pattern
-    except re.error as error:
-        raise argparse.ArgumentTypeError(f"expected a regular expression, got {text!r}: {error}") from None
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -36,7 +29,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=suite.__doc__, description=suite.__doc__)
         command.set_defaults(processes=1)
         add, positive = command.add_argument, suites.positive
-        add("--only", nargs="+", type=_pattern, metavar="REGEX", help="workloads whose key matches one (see --list)")
+        add("--only", nargs="+", metavar="REGEX", help="workloads whose key matches one (see --list)")
         add("--contenders", nargs="+", choices=CONTENDERS, metavar="NAME", help="default: all that are installed")
         add("--list", action="store_true", help="print the workloads and their contenders, and stop")
         add("--out", type=Path, default=Path("runs", f"benchmarks-{name}.json"), help="default: %(default)s")
@@ -67,9 +60,9 @@ def select_jobs(options: argparse.Namespace) -> list[Job]:
     ]
 
 
-def _run(jobs: list[Job], options: argparse.Namespace, command: str) -> bool:
+async def _run(jobs: list[Job], options: argparse.Namespace, command: str) -> bool:
     """False if a job failed."""
-    found, start, saved, succeeded = results.Results(), time.monotonic(), 0.0, True
+    found, start, succeeded = results.Results(), time.monotonic(), True
     run = found.begin(command, options.device)
 
     def show(job: Job, result: Result) -> None:
@@ -79,25 +72,23 @@ def _run(jobs: list[Job], options: argparse.Namespace, command: str) -> bool:
         outcome = result.get("error") or ", ".join(times) or "done"
         sys.stderr.write(f"{time.monotonic() - start:4.0f} s  {job.workload.key}  {job.contender}: {outcome}\n")
 
-    with contextlib.ExitStack() as undo:
-        # The workers are in process groups of their own, so they must be stopped from here.
-        undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        if not options.warm_up_only:
-            # At once too, which shows whether --out can be written.
-            found.save(options.out)
-            undo.callback(found.save, options.out)
-        runner = undo.enter_context(contextlib.closing(Runner(jobs, options)))
-        runner.compile(torch.cuda.mem_get_info()[0] if options.device == "cuda" else 0, show)
+    def record(job: Job, result: Result) -> None:
+        show(job, result)
+        found.add(job.workload, job.contender, result | {"run": run})
+        found.save(options.out)
+
+    # The workers are in process groups of their own, so they must be stopped from here.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, cast(asyncio.Task, asyncio.current_task()).cancel)
+    if not options.warm_up_only:
+        # This shows at once whether --out can be written.
+        found.save(options.out)
+    async with contextlib.aclosing(Runner(jobs, options)) as runner:
+        await runner.compile(torch.cuda.mem_get_info()[0] if options.device == "cuda" else 0, show)
         if options.warm_up_only:
             return succeeded
         found.runs[run]["copy_bytes_per_s"] = measure.copy_bandwidth(torch.device(options.device))
         torch.cuda.empty_cache()
-        for job, result in runner.measure():
-            show(job, result)
-            found.add(job.workload, job.contender, result | {"run": run})
-            if time.monotonic() - saved > _SAVE_EVERY_S:
-                found.save(options.out)
-                saved = time.monotonic()
+        await runner.measure(record)
     print(tables.summary(found), f"Wrote {options.out}", sep="\n\n")
     return not found.failures()
 
@@ -118,7 +109,7 @@ def _run_suite(options: argparse.Namespace, arguments: list[str]) -> None:
     without_out = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     without_out.add_argument("--out")
     command = f"{_PROGRAM} {shlex.join(without_out.parse_known_args(arguments)[1])}".strip()
-    if not _run(jobs, options, command):
+    if not asyncio.run(_run(jobs, options, command)):
         sys.exit(1)
 
 
@@ -131,7 +122,9 @@ def main(arguments: list[str]) -> None:
             _run_suite(options, arguments)
     except (OSError, ValueError) as error:
         sys.exit(f"{_PROGRAM}: {error}")
-    except KeyboardInterrupt:
+    except re.error as error:
+        sys.exit(f"{_PROGRAM}: --only: expected a regular expression, got {error.pattern!r}: {error}")
+    except (KeyboardInterrupt, asyncio.CancelledError):
         sys.exit(f"{_PROGRAM}: interrupted; any results so far are in the --out file")
 
 

@@ -58,8 +58,6 @@ class Contender:
     compiling: Callable[[], contextlib.AbstractContextManager[Any]] | None = contextlib.nullcontext
     # Its workloads are spread over at most this many processes.
     processes: int = 1
-    # The same for brief workloads, whose peers compile nothing and so leave more cores free.
-    brief_processes: int = 1
     package: str = "torch"
     needs_gpu: bool = False
 
@@ -68,7 +66,7 @@ class Contender:
 
 
 CONTENDERS = {
-    "nnkit": Contender("nnkit", "triton", processes=4, brief_processes=8),
+    "nnkit": Contender("nnkit", "triton", processes=8),
     "nnkit_compile": Contender("nnkit, compiled", "triton", _untuned_inductor),
     "nnkit_recompute": Contender("nnkit, recompute", "triton"),
     "tilelang": Contender("TileLang", "tilelang", processes=8, package="tilelang", needs_gpu=True),

@@ -27,13 +27,13 @@ def in_this_process(monkeypatch):
     """Workers take seconds to start, so most tests do their jobs here, one at a time."""
 
     def local_worker(runner, contender):
-        def ask(action, key, seconds):
+        async def ask(action, key, seconds):
             if action != "measure":
                 return {}
             workload, device = suites.workloads(runner._options)[key], torch.device(runner._options.device)
             parts = worker.perform(action, contender, workload, device)
             return json.loads(json.dumps({name: value for part in parts for name, value in part.items()}))
 
-        return mock.Mock(ask=ask)
+        return mock.AsyncMock(ask=ask)
 
     monkeypatch.setattr(Runner, "_worker", local_worker)

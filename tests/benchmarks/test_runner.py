@@ -1,5 +1,6 @@
 """The command, its processes and its clocks."""
 
+import asyncio
 import shlex
 import subprocess
 import sys
@@ -67,11 +68,12 @@ def test_a_contender_that_runs_out_of_time_is_recorded(tmp_path, monkeypatch):
     [
         pytest.param("", "needs a CUDA device", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="has one")),
         ("topk --only nothing", "no workload matches"),
+        ("topk --only (", "expected a regular expression"),
         ("--device cpu --contenders grouped_mm", "grouped_mm must be installed, and needs a CUDA device"),
         (f"host --device cpu --out {__file__}/run.json", "test_runner.py"),
         (f"report {__file__}", "expected the output of"),
     ],
-    ids=["no GPU", "no workload", "no peer", "no folder", "no JSON"],
+    ids=["no GPU", "no workload", "no pattern", "no peer", "no folder", "no JSON"],
 )
 def test_a_mistake_is_one_line(arguments, message):
     with pytest.raises(SystemExit, match=message) as stopped:
@@ -93,16 +95,21 @@ for line in sys.stdin:
 
 def test_a_lost_worker_is_an_error_and_is_replaced():
     process = Process([sys.executable, "-c", UNRELIABLE_WORKER], {})
-    try:
-        first = process.ask("work", None, 60)
-        assert process.ask("fault", None, 60) == first != (second := process.ask("work", None, 60))
-        crashed = process.ask("crash", None, 60)
-        assert "last words" in crashed["traceback"] and crashed["pid"] == second["pid"]
-        assert "no answer" in process.ask("hang", None, 0.2)["error"]
-        assert "time limit" in process.ask("work", None, 0)["error"]
-        assert "error" not in process.ask("work", None, 60)
-    finally:
-        process.stop()
+    with asyncio.Runner() as loop:
+
+        def ask(action, seconds):
+            return loop.run(process.ask(action, None, seconds))
+
+        try:
+            first = ask("work", 60)
+            assert ask("fault", 60) == first != (second := ask("work", 60))
+            crashed = ask("crash", 60)
+            assert "last words" in crashed["traceback"] and crashed["pid"] == second["pid"]
+            assert "no answer" in ask("hang", 0.2)["error"]
+            assert "time limit" in ask("work", 0)["error"]
+            assert "error" not in ask("work", 60)
+        finally:
+            loop.run(process.stop())
 
 
 def test_a_stack_brings_its_baseline_which_a_peer_tunes_once():
