@@ -3,7 +3,7 @@
 import gc
 import statistics
 import time
-from collections.abc import Iterable
+from collections import Counter
 
 import torch
 
@@ -27,13 +27,14 @@ def start_profiler() -> None:
     profiler.profiled(lambda: None, profiler.marker(_FLUSH_BYTES), 1)
 
 
-def kernel_time(call: Call, repeats: int, blocks: int = 1, flush: Call | None = None) -> Result:
-    calls = profiler.profiled(call, flush or profiler.marker(_FLUSH_BYTES), repeats)
-    calls = sorted(filter(None, calls), key=lambda times: sum(times.values()))
+def kernel_time(call: Call, repeats: int, blocks: int = 1) -> Result:
+    """The median call's µs, and those of its longest kernels."""
+    calls = sorted(filter(None, profiler.profiled(call, profiler.marker(_FLUSH_BYTES), repeats)), key=Counter.total)
     if not calls:
         raise RuntimeError("the profiler recorded no device activity")
     median = calls[len(calls) // 2]
-    return {"kernel_us": sum(median.values()) / blocks, "kernels": profiler.longest(median, 12, blocks)}
+    longest = [(name[:120], round(spent / blocks, 3)) for name, spent in median.most_common(12)]
+    return {"kernel_us": median.total() / blocks, "kernels": longest}
 
 
 def _elapsed(call: Call, flush: Call, repeats: int) -> list[float]:
@@ -55,15 +56,10 @@ def _repeats(call: Call, flush: Call, workload: Workload) -> int:
     return max(9, repeats)
 
 
-def _quartiles(times: Iterable[float], blocks: int = 1) -> Result:
-    low, median, high = statistics.quantiles((each / blocks for each in times), n=4)
-    return {"elapsed_us": median, "elapsed_quartiles_us": [low, high]}
-
-
 def _in_turns(call: Call, rival: Call, flush: Call, workload: Workload) -> Result:
     _repeats(rival, flush, workload)
     ours, theirs = zip(*([_elapsed(each, flush, 1)[0] for each in (call, rival)] for _ in range(_TURNS)), strict=True)
-    return _quartiles(ours) | {"rival_elapsed_us": statistics.median(theirs)}
+    return {"elapsed_us": statistics.median(ours), "rival_elapsed_us": statistics.median(theirs)}
 
 
 def _memory(step: Step) -> Result:
@@ -83,7 +79,8 @@ def _memory(step: Step) -> Result:
     return {"peak_bytes": torch.cuda.max_memory_allocated() - before, "held_bytes": held}
 
 
-def _replay_time(step: Step, flush: Call, workload: Workload) -> Result:
+def _captured(step: Step) -> Call:
+    """Replays the step in a CUDA graph."""
     expected, graph = step(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = step()
@@ -92,7 +89,7 @@ def _replay_time(step: Step, flush: Call, workload: Workload) -> Result:
         output.fill_(torch.nan if output.is_floating_point() else torch.iinfo(output.dtype).max)
     graph.replay()
     torch.testing.assert_close(outputs, expected)
-    return _quartiles(_elapsed(graph.replay, flush, _repeats(graph.replay, flush, workload)))
+    return graph.replay
 
 
 def time_step(workload: Workload, step: Step, device: torch.device) -> Result:
@@ -102,21 +99,22 @@ def time_step(workload: Workload, step: Step, device: torch.device) -> Result:
     # Autotuners choose in the first call.
     step()
     flush = profiler.marker(_FLUSH_BYTES)
-    if workload.mode == GRAPH:
-        return _replay_time(step, flush, workload)
-    repeats = _repeats(step, flush, workload)
+    call = _captured(step) if workload.mode == GRAPH else step
+    repeats = _repeats(call, flush, workload)
     if workload.rival:
-        elapsed = _in_turns(step, workload.rival(workload, device), flush, workload)
+        elapsed = _in_turns(call, workload.rival(workload, device), flush, workload)
     else:
-        elapsed = _quartiles(_elapsed(step, flush, repeats), workload.blocks)
-    kernels = kernel_time(step, min(5 if workload.brief else 15, repeats // 3), workload.blocks, flush)
+        elapsed = {"elapsed_us": statistics.median(_elapsed(call, flush, repeats)) / workload.blocks}
+    if workload.mode == GRAPH:
+        return elapsed
+    kernels = kernel_time(step, min(5 if workload.brief else 15, repeats // 3), workload.blocks)
     return elapsed | kernels | ({} if workload.brief else _memory(step))
 
 
 def time_training(step: Call, device: torch.device, warm_ups: int, steps: int) -> Result:
     """The median of whole steps in a row, each of which waits for its own loss. One more comes first, and compiles."""
-    on_gpu, first = device.type == "cuda", host_us(step)
-    if on_gpu:
+    step()
+    if on_gpu := device.type == "cuda":
         # A graph allocates only in the second step, which captures it.
         torch.cuda.reset_peak_memory_stats()
         for _ in range(warm_ups):
@@ -127,10 +125,7 @@ def time_training(step: Call, device: torch.device, warm_ups: int, steps: int) -
     return {
         "elapsed_us": statistics.median(times),
         "each_step_ms": [round(each / 1000, 2) for each in times],
-        "first_step_extra_s": max(first - statistics.median(times), 0) / 1e6,
         "peak_bytes": memory.get("allocated_bytes.all.peak"),
-        # What a graph keeps between its replays counts only as reserved.
-        "reserved_bytes": memory.get("reserved_bytes.all.current"),
         # Near the device's limit the allocator frees its cache and tries again, which slows a step.
         "allocation_retries": memory.get("num_alloc_retries"),
     }

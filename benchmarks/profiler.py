@@ -7,7 +7,7 @@ marker are those of the n-th call or part.
 import bisect
 import contextlib
 import time
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
@@ -19,7 +19,8 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.workload import Result
 
 Call = Callable[[], object]
-Times = dict[str, float]
+# The µs under each name. A Counter holds floats too, though its annotations say integers.
+Times = Counter[str]
 
 _MARGIN_S = 0.05
 
@@ -36,10 +37,10 @@ def busy_times(activities: Iterable[tuple[float, float, str]]) -> list[Times]:
     busy_until = float("-inf")
     for start, end, name in sorted(activities):
         if "FillFunctor" in name and "complex" in name:
-            stretches.append(defaultdict(float))
+            stretches.append(Counter())
         elif stretches:
             # A dependent launch starts before its predecessor ends. The overlap counts once.
-            stretches[-1][name] += max(0.0, end - max(start, busy_until))
+            stretches[-1][name] += max(0.0, end - max(start, busy_until))  # type: ignore[assignment]
         busy_until = max(busy_until, end)
     return stretches[:-1]
 
@@ -57,11 +58,6 @@ def profiled(call: Call, mark: Call, repeats: int) -> list[Times]:
         for event in profiler.events()
         if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
     )
-
-
-def longest(times: Times, count: int, unit: float) -> list[tuple[str, float]]:
-    names = sorted(times, key=times.__getitem__, reverse=True)[:count]
-    return [(name[:120], round(times[name] / unit, 3)) for name in names]
 
 
 class Marks:
@@ -124,7 +120,7 @@ class Marks:
 def by_part(
     step: Call, calls: list[tuple[object, str, str]], part_of: Callable[[str, str], str] = lambda part, _: part
 ) -> Result:
-    """One step's ms in each part, and in its longest kernels. `part_of(part, kernel)` may move a kernel to another."""
+    """One step's ms in each part, longest first. `part_of(part, kernel)` may move a kernel to another."""
     mark = marker(8)
     marks = Marks(mark)
 
@@ -140,10 +136,8 @@ def by_part(
     stretches = profiled(marked_step, lambda: None, 1)
     if len(stretches) != len(marks.parts):
         raise RuntimeError(f"the profile: expected {len(marks.parts)} markers, got {len(stretches)}")
-    parts, kernels = defaultdict[str, float](float), defaultdict[str, float](float)
+    parts: Times = Counter()
     for marked, stretch in zip(marks.parts, stretches, strict=True):
         for kernel, spent_us in stretch.items():
-            part = part_of(marked, kernel)
-            parts[part] += spent_us
-            kernels[f"{part}: {kernel}"] += spent_us
-    return {"parts_ms": dict(longest(parts, len(parts), 1000)), "kernels_ms": longest(kernels, 60, 1000)}
+            parts[part_of(marked, kernel)] += spent_us
+    return {"parts_ms": {part: round(spent_us / 1000, 3) for part, spent_us in parts.most_common()}}

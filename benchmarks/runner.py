@@ -73,7 +73,9 @@ class Process:
 
     async def stop(self) -> None:
         """Waits until the device's memory is free."""
-        if self._child:
+        if self._child and self._child.stdin:
+            # `wait` also waits for the pipes, and a stray helper may have inherited this one.
+            self._child.stdin.close()
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._child.pid, signal.SIGKILL)
             await self._child.wait()

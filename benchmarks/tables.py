@@ -147,7 +147,7 @@ def _patched(rows: list[Row]) -> Iterator[Line]:
 
 
 def _parts(rows: list[Row]) -> Iterator[Line]:
-    """Of the first workload only. The compiler fuses across parts, so a compiled model's are not comparable."""
+    """Of the first workload only."""
     for name in ("nnkit", "transformers", "eager"):
         if parts := rows[0].results.get(name, {}).get("parts_ms"):
             yield {"ms": name} | {part: figure(spent) for part, spent in parts.items() if spent >= 0.05}

@@ -88,5 +88,5 @@ class Workload:
         return f"{self.name}/{self.shape}/{_word('dtype', self.dtype)}/{self.mode}"
 
     def record(self) -> dict[str, Any]:
-        names = ("name", "mode", "shape", "tokens", "sizes", "floor_bytes", "blocks", "baseline", "details")
+        names = ("name", "mode", "shape", "sizes", "floor_bytes", "baseline", "details")
         return {name: getattr(self, name) for name in names}

@@ -4,7 +4,7 @@ import argparse
 import os
 import sysconfig
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +54,9 @@ def workloads(options: argparse.Namespace) -> Iterator[Workload]:
     for seed in range(options.seeds):
         for variant in VARIANTS:
             sizes: dict[str, Any] = {"seed": seed, "preset": training.preset_of(options)}
-            settings = _settings(variant, **sizes)
+            dtype = getattr(torch, _settings(variant, **sizes).dtype)
             # Its length is counted in steps.
-            run = Workload("ablation", variant, STEP, options.steps, sizes, {"nnkit": None}, measure=_train)
-            yield replace(run, dtype=getattr(torch, settings.dtype), details={"settings": asdict(settings)})
+            yield Workload("ablation", variant, STEP, options.steps, sizes, {"nnkit": None}, dtype, measure=_train)
 
 
 def _library_text(preset: str) -> bytes:
@@ -85,8 +84,6 @@ def _train(workload: Workload, device: torch.device, contender: str) -> Iterator
     yield {
         "parameters": sum(param.numel() for param in trainer.parameters),
         "table_parameters": sum(table.numel() for table in tables),
-        "text_bytes": corpus.size,
-        "epochs": steps * settings.batch_size * settings.seq_len / len(corpus.training),
         "held_out": held_out,
         "losses": [round(row["loss"], 4) for row in trainer.history],
     }

@@ -1,9 +1,10 @@
 """The host's time for a module's call on a few tokens, beside nn.Linear's in the same process."""
 
 import argparse
-import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator
+from statistics import median
 from typing import Any
 
 import torch
@@ -69,15 +70,10 @@ def _batch_us(module: nn.Module, inputs: list[Tensor], mode: str, calls: int) ->
 def _measure(workload: Workload, device: torch.device, contender: str) -> Iterator[Result]:
     calls, rounds = (CALLS, ROUNDS) if device.type == "cuda" else (1, 1)
     modules = _modules(workload, device)
-    times: dict[str, dict[str, list[float]]] = {
-        name: {FORWARD: [], TRAINING: []} if inputs[0].requires_grad else {FORWARD: []}
-        for name, (_, inputs) in modules.items()
-    }
+    times = {name: defaultdict[str, list[float]](list) for name in modules}
     # The host's speed drifts, so the modules take turns.
     for _ in range(rounds):
-        for name, by_mode in times.items():
-            for mode, batches in by_mode.items():
-                batches.append(_batch_us(*modules[name], mode, calls))
-    yield {
-        "calls_us": {name: {mode: statistics.median(us) for mode, us in each.items()} for name, each in times.items()}
-    }
+        for name, (module, inputs) in modules.items():
+            for mode in (FORWARD, TRAINING) if inputs[0].requires_grad else (FORWARD,):
+                times[name][mode].append(_batch_us(module, inputs, mode, calls))
+    yield {"calls_us": {name: {mode: median(us) for mode, us in each.items()} for name, each in times.items()}}

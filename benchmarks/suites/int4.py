@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 
 import nnkit
-from benchmarks.workload import FORWARD, GRAPH, Build, Step, Workload
+from benchmarks.workload import FORWARD, GRAPH, Step, Workload
 from tests.cases.case import Maker
 
 # (N, K) of the attention's input and output projections, and of the feed-forward layer's.
@@ -37,7 +37,7 @@ def workloads(options: argparse.Namespace) -> Iterator[Workload]:
 
 
 def _product(m: int, n: int, k: int) -> Workload:
-    contenders: dict[str, Build] = {"nnkit": _product_step, "int_mm": _int8_step, "linear": _float16_step}
+    contenders = {name: partial(_product_step, contender=name) for name in ("nnkit", "int_mm", "linear")}
     if m <= 16 or n % 8:
         # Its limits on a GPU.
         del contenders["int_mm"]
@@ -55,26 +55,14 @@ def _layer(m: int, n: int, k: int, group_size: int | None, mode: str) -> Workloa
     return replace(layer, kernels=(m, group_size), footprint=16 * n * k)
 
 
-def _operands(workload: Workload, device: torch.device) -> list[Tensor]:
-    generator = torch.Generator(device).manual_seed(0)
+def _product_step(workload: Workload, device: torch.device, contender: str) -> Step:
     shapes = [(rows, workload.sizes["k"] // 2) for rows in (workload.tokens, workload.sizes["n"])]
-    return [torch.randint(256, shape, dtype=torch.uint8, device=device, generator=generator) for shape in shapes]
-
-
-def _product_step(workload: Workload, device: torch.device) -> Step:
-    a_packed, b_packed = _operands(workload, device)
-    return Step(lambda: nnkit.ops.int4_gemm(a_packed, b_packed))
-
-
-def _int8_step(workload: Workload, device: torch.device) -> Step:
-    """B is column-major, which is `_int_mm`'s fast layout."""
-    a, b = map(nnkit.functional.unpack_int4, _operands(workload, device))
-    return Step(lambda: torch._int_mm(a, b.T))
-
-
-def _float16_step(workload: Workload, device: torch.device) -> Step:
-    a, b = (nnkit.functional.unpack_int4(packed).half() for packed in _operands(workload, device))
-    return Step(lambda: F.linear(a, b))
+    packed = [torch.randint(256, shape, dtype=torch.uint8, device=device) for shape in shapes]
+    if contender == "nnkit":
+        return Step(partial(nnkit.ops.int4_gemm, *packed))
+    a, b = map(nnkit.functional.unpack_int4, packed)
+    # B is column-major, which is `_int_mm`'s fast layout.
+    return Step(partial(torch._int_mm, a, b.T) if contender == "int_mm" else partial(F.linear, a.half(), b.half()))
 
 
 def _layer_step(workload: Workload, device: torch.device, int4: bool) -> Step:

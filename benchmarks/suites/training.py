@@ -5,8 +5,7 @@ import functools
 import re
 import statistics
 from collections.abc import Iterator
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -40,19 +39,8 @@ _MODULES = {
     nnkit.NgramHash: "Engram",
     nnkit.Engram: "Engram",
 }
-# Paths under nnkit/kernels/triton. The first that matches counts.
-_SOURCES = {
-    "mhc/": "mHC",
-    "moe/experts": "experts",
-    "activation/": "experts",
-    "moe/": "routing",
-    "engram/": "Engram",
-    "partial_sums": "mHC",
-}
 _NAMES = {
-    "^triton_": "fused by the compiler",
     "sdpa|flash|fmha|attention|cudnn": "attention",
-    "GroupProblemShape|grouped": "experts",
     "nvjet|gemm|gemv|cutlass|cublas|xmma": "dense products",
 }
 
@@ -92,7 +80,7 @@ def workloads(options: argparse.Namespace) -> Iterator[Workload]:
         getattr(torch, settings.dtype),
         measure=_train,
         footprint=2**34,
-        details={"steps": options.steps, "settings": asdict(settings)},
+        details={"steps": options.steps},
     )
     # The other contenders would decode with the same code.
     token = replace(step, name="example_decoding", tokens=1, contenders={"nnkit": None, "eager": None}, measure=_decode)
@@ -139,9 +127,9 @@ def _train(workload: Workload, device: torch.device, contender: str) -> Iterator
     if device.type == "cuda":
         measure.start_profiler()
         yield measure.kernel_time(trainer.step, 3)
-        # A replay runs none of the calls that tell the parts apart.
-        if workload.mode == STEP:
-            yield profiler.by_part(trainer.step, calls_of(trainer, contender in _COMPILED), part_of)
+        # A replay runs none of the calls that tell the parts apart, and the compiler fuses across parts.
+        if workload.mode == STEP and contender not in _COMPILED:
+            yield profiler.by_part(trainer.step, calls_of(trainer), part_of)
 
 
 def _decode(workload: Workload, device: torch.device, contender: str) -> Iterator[Result]:
@@ -154,12 +142,12 @@ def _decode(workload: Workload, device: torch.device, contender: str) -> Iterato
     yield {"elapsed_us": statistics.median(times) / count}
 
 
-def calls_of(trainer: Trainer, is_compiled: bool) -> list[tuple[object, str, str]]:
-    """The calls that begin a part. A compiled model is one part, whose kernels are told apart by name."""
+def calls_of(trainer: Trainer) -> list[tuple[object, str, str]]:
+    """The calls that begin a part."""
     calls: list[tuple[object, str, str]] = [(trainer, "loss", _BY_NAME), (trainer, "balance", "routing")]
     calls += [(nnkit, "clip_grad_norm_", "clipping")]
     calls += [(each, "step", type(each).__name__.removesuffix("Optimizer")) for each in trainer.optimizers]
-    for module in () if is_compiled else trainer.model.modules():
+    for module in trainer.model.modules():
         # Never a block's own `forward`, which would keep the stack from fusing its blocks.
         if isinstance(module, nnkit.MHCBlock):
             calls.append((module.sublayer, "forward", _BY_NAME))
@@ -168,17 +156,8 @@ def calls_of(trainer: Trainer, is_compiled: bool) -> list[tuple[object, str, str
     return calls
 
 
-@functools.cache
-def _nnkit_kernels() -> dict[str, str]:
-    root, parts = Path(nnkit.__file__).parent / "kernels/triton", dict[str, str]()
-    for prefix, part in _SOURCES.items():
-        for path in root.glob(f"{prefix}*.py"):
-            parts = dict.fromkeys(re.findall(r"^def (\w+)", path.read_text(encoding="utf-8"), re.M), part) | parts
-    return parts
-
-
 def part_of(marked: str, kernel: str) -> str:
     if marked != _BY_NAME:
         return marked
     named = (part for pattern, part in _NAMES.items() if re.search(pattern, kernel, re.IGNORECASE))
-    return _nnkit_kernels().get(kernel) or next(named, "norms, rotary, casts")
+    return next(named, "norms, rotary, casts")

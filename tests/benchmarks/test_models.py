@@ -71,7 +71,7 @@ def test_marks_follow_each_op_to_its_part_in_both_directions():
             parts[op.overloadpacket.__name__].append(marks.parts[-1])
             return op(*args, **kwargs or {})
 
-    with marks.on(training.calls_of(trainer, is_compiled=False)), Record():
+    with marks.on(training.calls_of(trainer)), Record():
         trainer.step()
     assert set(marks.parts) == PARTS | {"by name"}
     assert parts["grouped_linear"] == ["experts"] * 8 and parts["grouped_outer"] == ["experts"] * 4
@@ -87,14 +87,8 @@ def test_marks_follow_each_op_to_its_part_in_both_directions():
 @pytest.mark.parametrize(
     ("kernel", "part"),
     [
-        ("_project_backward", "mHC"),
-        ("_experts_up", "experts"),
-        ("_moe_topk_gate_forward", "routing"),
-        ("_gate_backward", "Engram"),
-        ("cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape", "experts"),
         ("sm90_xmma_gemm_bf16bf16_bf16f32_f32_tn_n_tilesize128x128x64_warpgroupsize1x1x1", "dense products"),
         ("cudnn_generated_fort_native_sdpa_sm90_flash_bprop", "attention"),
-        ("triton_poi_fused__scaled_dot_product_cudnn_attention_1", "fused by the compiler"),
         ("void at::native::vectorized_elementwise_kernel", "norms, rotary, casts"),
     ],
 )
@@ -107,7 +101,7 @@ def test_the_rest_of_the_model_is_told_apart_by_name(kernel, part):
 def test_a_profile_finds_time_in_every_part(device, triton_backend):
     trainer = small_trainer(device, dtype="bfloat16")
     trainer.step()
-    parts = profiler.by_part(trainer.step, training.calls_of(trainer, False), training.part_of)["parts_ms"]
+    parts = profiler.by_part(trainer.step, training.calls_of(trainer), training.part_of)["parts_ms"]
     assert parts.keys() == PARTS | {"attention", "dense products", "norms, rotary, casts"}
     assert min(parts.values()) > 0
 
