@@ -1,6 +1,6 @@
 """Fused, trainable PyTorch layers of DeepSeek-V4-class models."""
 
-from nnkit import distributed, functional, integrations, ops
+from nnkit import _pickled_paths, distributed, functional, integrations, ops
 from nnkit.backend import backend_for, get_backend, set_backend, use_backend
 from nnkit.functional.engram.hash import engram_offsets
 from nnkit.modules.activation import SwiGLU
@@ -20,6 +20,8 @@ from nnkit.modules.router import Router, Routing
 from nnkit.modules.sampler import TopKSampler
 from nnkit.modules.token_map import compressed_token_map
 from nnkit.optim import SinkhornOptimizer, clip_grad_norm_, split_parameters
+
+_pickled_paths.register()
 
 __all__ = [
     "Engram",

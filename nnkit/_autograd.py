@@ -1,6 +1,7 @@
 """Joins a forward and a backward function into a differentiable one."""
 
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -53,11 +54,14 @@ def differentiable(
     known, incoming = [*inputs, *returns, *keeps], ["grad", *(f"grad_{name}" for name in returns[1:])]
     tensors = [name for name in asked if name in known and asked[name].annotation in (Tensor, Tensor | None)]
     settings = [name for name in asked if name in known and name not in tensors]
+    if unclear := [name for name in settings if re.search("Tensor|Any|empty", str(asked[name].annotation))]:
+        # Kept as a setting, a tensor would pass by autograd's version checks and saved-tensor hooks.
+        raise TypeError(f"backward: expected {unclear} annotated as Tensor, Tensor | None or a type of setting")
 
     # Names are resolved here, once. A call only picks by position.
     tensors_at, settings_at, wrt_at = ([known.index(name) for name in names] for names in (tensors, settings, wrt))
     order = [[*incoming, *tensors, *settings, "wanted"].index(name) for name in asked]
-    has_integers, selective, count = any(name not in asked for name in incoming), "wanted" in asked, len(returns)
+    has_unused, selective, count = any(name not in asked for name in incoming), "wanted" in asked, len(returns)
 
     def returned(made: Any) -> Any:
         return made if not several else made[0] if count == 1 else tuple(made[:count])
@@ -67,7 +71,7 @@ def differentiable(
         values = (*arguments, *made) if several else (*arguments, made)
         ctx.save_for_backward(*[values[at] for at in tensors_at])
         ctx.settings = [values[at] for at in settings_at]
-        if has_integers and not torch.compiler.is_compiling():
+        if has_unused and not torch.compiler.is_compiling():
             # Zeros for their gradient would cost a launch.
             ctx.set_materialize_grads(False)
         return returned(made)

@@ -29,7 +29,8 @@ unchecked_sparse_tensor = torch.ops.aten._sparse_coo_tensor_unsafe
 tree_leaves = _pytree.tree_leaves
 
 # The public forms of these take a good part of a launch's time. A build without CUDA lacks the last two.
-empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+_guards: Any = torch._C._dynamo.guards
+EMPTY_STRIDED = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
 matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -47,6 +48,7 @@ def constant_to_compile(function: F) -> F:
 # What is at work around a call. torch has no public way to ask.
 
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+are_function_modes_off = torch._C._is_torch_function_all_disabled
 in_torch_func = torch._C._are_functorch_transforms_active
 # A gradient under `torch.autograd.grad(is_grads_batched=True)`.
 is_batched_grad = torch._C._functorch.is_legacy_batchedtensor

@@ -15,10 +15,12 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import nnkit
+from nnkit import _signature
 from nnkit._diagnose import trial
-from nnkit._signature import KNOWN
 from tests import tilelang_runs
 
+# So that a test's third call with a signature already replays a plan.
+_signature.CALLS_BEFORE_PLAN = 1
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -144,7 +146,7 @@ def _isolate(request):
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)
     # A test may change what a plan or the choice of backend takes to be fixed.
-    KNOWN.clear()
+    _signature.KNOWN.clear()
     if "large" not in marks:
         yield
         return

@@ -20,10 +20,35 @@ def test_an_op_has_its_definitions_signature_and_can_be_stored(name):
     assert pickle.loads(pickle.dumps(op)) is op and copy.deepcopy(op) is op
 
 
-@pytest.mark.parametrize("layer", ["ops", "functional"])
-@pytest.mark.parametrize("name", ["gelu_fast", "silu_and_mul", "scaled_silu_and_mul"])
-def test_an_activation_that_the_first_release_pickled_opens(layer, name):
-    assert pickle.loads(f"cnnkit.{layer}.activation\n{name}\n.".encode()) is getattr(getattr(nnkit, layer), name)
+FIRST_PATHS = {
+    "activation": "gelu_fast scaled_silu_and_mul silu_and_mul",
+    "experts": "moe_experts",
+    "gate": "engram_gate",
+    "hash": "engram_hash engram_offsets",
+    "int4": "int4_gemm pack_int4 unpack_int4",
+    "quant": "dequantize quantize silu_and_mul_quant",
+    "routing": "moe_topk_gate normalize_weight topk_gate",
+    "selection": "topk",
+    "sinkhorn": "sinkhorn_finalize sinkhorn_momentum_update sinkhorn_step sinkhorn_update",
+}
+FIRST_FUNCTIONAL_PATHS = {
+    "mhc": "mhc_block mhc_coefficients mhc_expand mhc_head mhc_post mhc_pre_apply_mix mhc_sinkhorn",
+    "stack": "mhc_multilayer_recompute mhc_stack",
+}
+FIRST_OPS_PATHS = {
+    "hash": "engram_hash",
+    "mhc.block": "mhc_block mhc_stack",
+    "mhc.coefficients": "mhc_coefficients mhc_head mhc_sinkhorn",
+    "mhc.mixing": "mhc_expand mhc_post mhc_pre_apply_mix",
+    "mhc.recompute": "mhc_multilayer_recompute",
+}
+
+
+@pytest.mark.parametrize(("layer", "own"), [(functional, FIRST_FUNCTIONAL_PATHS), (ops, FIRST_OPS_PATHS)])
+def test_an_op_that_the_first_release_pickled_opens(layer, own):
+    for path, names in (FIRST_PATHS | own).items():
+        for name in names.split():
+            assert pickle.loads(f"c{layer.__name__}.{path}\n{name}\n.".encode()) is getattr(layer, name)
 
 
 @pytest.mark.parametrize(
@@ -94,3 +119,5 @@ def test_backward_is_given_what_it_names_and_nothing_else_is_saved():
     with torch.no_grad():
         function(x, other, 5.0)
     assert saves == [True, False, False]
+    with pytest.raises(TypeError, match="slope"):
+        differentiable(forward, lambda grad, slope: grad * slope, wrt=["x"], keeps=["slope"])

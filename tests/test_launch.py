@@ -1,5 +1,6 @@
-"""Plans: a launcher runs twice for a signature, and its replay does what it would have done."""
+"""Plans: a launcher runs only until its call is recorded, and the replay does what it would have done."""
 
+import gc
 import weakref
 from types import SimpleNamespace
 
@@ -107,6 +108,20 @@ def test_a_profilers_hook_sees_every_launch(kernel, hook, monkeypatch):
     monkeypatch.setattr(getattr(triton.knobs.runtime, hook), "calls", [print])
     call(kernel.launcher, *torch.zeros(2, 64))
     assert len(kernel.searched) == 3 and not kernel.direct
+
+
+def test_no_plan_is_made_where_torch_calls_cannot_be_seen():
+    with torch._C.DisableTorchFunction():
+        assert [call(torch.neg, torch.tensor(value)).item() for value in (1, 2, 3)] == [-1, -2, -3]
+
+
+def test_a_signature_keeps_no_sublayer_alive():
+    sublayer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
+    assert _signature.signature_of([sublayer])
+    held = weakref.ref(type(sublayer))
+    del sublayer
+    gc.collect()
+    assert held() is None
 
 
 def test_a_recording_that_fails_leaves_no_plan():

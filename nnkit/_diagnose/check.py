@@ -8,9 +8,11 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
+from nnkit import _signature
 from nnkit import backend as selection
 from nnkit._diagnose import trial
 from nnkit._diagnose.accuracy import Deviation
@@ -64,8 +66,14 @@ def _why_not(backend: str, device: torch.device) -> str | None:
 def _measure(row: Row, backend: str, device: torch.device) -> Deviation:
     case, dtype = row.case, torch.float32 if row.case.integer else getattr(torch, row.dtype)
     arguments = case.inputs(Maker((TOKENS[row.size],), dtype, "cpu"), **getattr(case, row.size))
-    with selection.use_backend(backend), trial.poisoned_allocations():
-        result = trial.run(case, case.op, arguments, lambda tensor: tensor.to(device, copy=True))
+    with (
+        selection.use_backend(backend),
+        trial.poisoned_allocations(),
+        mock.patch.object(_signature, "CALLS_BEFORE_PLAN", 0),
+    ):
+        # The second run replays the plans that the first records, as most of a training run does.
+        for _ in range(2 if backend == "triton" and device.type == "cuda" else 1):
+            result = trial.run(case, case.op, arguments, lambda tensor: tensor.to(device, copy=True))
     result = trial.Result(*trial.map_tensors(torch.Tensor.cpu, [result.outputs, result.grads]))
     # Among equals, a bound that is not 0 says more.
     return max(trial.deviations(case, arguments, result), key=lambda each: (each.severity, each.bound))

@@ -1,6 +1,7 @@
 """Runs an op on a case's arguments, forward and backward, and compares it with its definition."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -107,6 +108,8 @@ def poisoned_allocations() -> Iterator[None]:
     """Fills what the ops allocate, so that an element that a kernel skips shows."""
     new_empty = Tensor.new_empty
 
+    # By its name, a plan knows an allocation.
+    @functools.wraps(new_empty)
     def poisoned(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         tensor = new_empty(self, *args, **kwargs)
         return tensor.fill_(torch.nan if tensor.is_floating_point() else _POISON)

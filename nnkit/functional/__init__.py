@@ -3,7 +3,7 @@
 from nnkit.functional.activation.gelu_fast import gelu_fast
 from nnkit.functional.activation.silu_and_mul import scaled_silu_and_mul, silu_and_mul
 from nnkit.functional.engram.gate import engram_gate
-from nnkit.functional.engram.hash import engram_hash
+from nnkit.functional.engram.hash import engram_hash, engram_offsets  # noqa: F401
 from nnkit.functional.mhc.block import mhc_block
 from nnkit.functional.mhc.coefficients import mhc_coefficients
 from nnkit.functional.mhc.expand import mhc_expand

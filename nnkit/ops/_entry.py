@@ -59,9 +59,9 @@ def op(
         def entry(*args: Any, **kwargs: Any) -> Any:
             given = len(args)
             arguments, fits = [*args, *defaults[given:]], given <= positional
-            for keyword in kwargs:
-                at = place.get(keyword, -1)
-                arguments[at], fits = kwargs[keyword], fits and at >= given
+            for keyword, value in kwargs.items():
+                if fits := fits and keyword in place and place[keyword] >= given:
+                    arguments[place[keyword]] = value
             if not fits or (given < required and any(each not in kwargs for each in names[given:required])):
                 # Python words the error.
                 return definition(*args, **kwargs)

@@ -1,7 +1,7 @@
 """The one launch path. A launcher's Python, and Triton's search for a compiled kernel, outlast a small kernel's run.
 
-So both are done only for the first two calls with a signature. The second is recorded as a plan: a function with a
-line for each allocation, other torch call and launch. Later calls run the plan on their own tensors.
+So once a signature has come a few times, a call is recorded as a plan: a function with a line for each allocation,
+other torch call and launch. Later calls run the plan on their own tensors.
 """
 
 import functools
@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 import triton
+from nnkit import _signature
 from nnkit._signature import KNOWN, remember
-from nnkit._torch import current_gpu, empty_on_gpu, matmul_precision, raw_stream
+from nnkit._torch import EMPTY_STRIDED, are_function_modes_off, current_gpu, matmul_precision, raw_stream
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 # Calling a compiled kernel is not Triton's public API. On other versions, a plan goes through Triton's own launch.
@@ -39,11 +40,12 @@ def call(launcher: Callable[..., Any], signature: Any, arguments: Sequence[Any])
     if signature is None or getattr(before, "calls", before) or getattr(after, "calls", after):
         return launcher(*arguments)
     key = (launcher, signature, matmul_precision())
-    if plan := KNOWN.get(key):
-        return plan(*arguments)
-    if plan is None:
-        # Recording would be wasted on sizes that come only once, as those of a sparse step do.
-        remember(key, False)
+    # The plan, or until there is one, the number of calls so far.
+    known = KNOWN.get(key, 0)
+    if callable(known):
+        return known(*arguments)
+    if known < _signature.CALLS_BEFORE_PLAN or are_function_modes_off():
+        remember(key, known + 1)
         return launcher(*arguments)
     result, plan = _Recorder().record(launcher, arguments)
     remember(key, plan)
@@ -84,8 +86,9 @@ class _Recorder(TorchFunctionMode):
         # What gives neither tensors nor None has only asked for a part of the signature.
         first = result[0] if isinstance(result, (tuple, list)) and result else result
         if not self.is_launching and (first is None or isinstance(first, Tensor)):
-            if getattr(function, "__name__", None) == "new_empty" and result.is_cuda:
-                function, args, kwargs = empty_on_gpu, (result.shape, result.stride(), result.dtype), None
+            if getattr(function, "__name__", None) == "new_empty" and result.device.type in EMPTY_STRIDED:
+                function, kwargs = EMPTY_STRIDED[result.device.type], None
+                args = (tuple(result.shape), result.stride(), result.dtype)
             line = self.source_of_call(function, args, kwargs or {})
             self.lines.append(f"{self.variable(result)} = {line}")
         return result
@@ -94,6 +97,8 @@ class _Recorder(TorchFunctionMode):
         self.is_launching = True
         compiled = kernel[grid](*arguments, **options)
         if _DIRECT:
+            # Triton unloads the code of a kernel that nothing holds.
+            self.source(compiled)
             # Given a tensor, Triton asks the driver where it lies. Only pinned host memory needs that.
             values = [
                 self.source(each) + (".data_ptr()" if isinstance(each, Tensor) and each.is_cuda else "")

@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from nnkit._autograd import differentiable
-from nnkit.functional.activation.gelu_fast import check_gelu_fast
-from nnkit.functional.activation.gelu_fast import gelu_fast as definition
+from nnkit.functional.activation import gelu_fast as eager
 from nnkit.ops._entry import op
 from nnkit.ops._kernel import kernel, like
 from nnkit.ops._limits import needs_torch_ops
@@ -20,6 +19,6 @@ def gelu_fast_backward(x: Tensor, grad: Tensor) -> Tensor:
     return like(x)
 
 
-gelu_fast = op(definition, check_gelu_fast, limit=needs_torch_ops)(
+gelu_fast = op(eager.gelu_fast, eager.check_gelu_fast, limit=needs_torch_ops)(
     differentiable(gelu_fast_forward, gelu_fast_backward, wrt=["x"])
 )

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from nnkit import functional as eager
 from nnkit._autograd import differentiable
 from nnkit._torch import in_torch_func, is_batched_grad
-from nnkit.functional.activation.silu_and_mul import check_scaled_silu_and_mul, check_silu_and_mul
+from nnkit.functional.activation import silu_and_mul as eager
 from nnkit.ops._entry import op
 from nnkit.ops._kernel import kernel, like
 from nnkit.ops._limits import needs_torch_ops, row_limit
@@ -40,14 +39,14 @@ _silu_and_mul = differentiable(silu_and_mul_forward, _backward, wrt=["x"], highe
 
 @op(
     eager.silu_and_mul,
-    check_silu_and_mul,
+    eager.check_silu_and_mul,
     limit=lambda x, _, dtype: row_limit(x.shape[-1], dtype) or needs_torch_ops(x),
 )
 def silu_and_mul(backend: str, x: Tensor, limit: float | None, out_dtype: torch.dtype | None) -> Tensor:
     return _silu_and_mul(backend, x, limit or None, None, None, out_dtype or x.dtype)
 
 
-@op(eager.scaled_silu_and_mul, check_scaled_silu_and_mul, limit=lambda x, _, dtype: row_limit(x.shape[-1], dtype))
+@op(eager.scaled_silu_and_mul, eager.check_scaled_silu_and_mul, limit=lambda x, _, dtype: row_limit(x.shape[-1], dtype))
 def scaled_silu_and_mul(backend: str, x: Tensor, scale: Tensor | float, out_dtype: torch.dtype) -> Tensor:
     if isinstance(scale, Tensor):
         return silu_and_mul_forward(backend, x, None, scale, None, out_dtype)

@@ -42,7 +42,7 @@ def hash_sequences(
     history: Tensor | None,
     last_document: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The rows and the next history, which is empty if there is none."""
+    """The rows and the next history, which is an empty vector if there is none."""
     rows = ids.new_empty(offsets.shape[0], *ids.shape, offsets.shape[1], dtype=torch.int32)
     return rows, ids.new_empty(0) if history is None else like(history)
 
@@ -60,4 +60,4 @@ engram_hash = op(eager.engram_hash, eager.check_engram_hash, limit=_limit)(hash_
 @op(eager.engram_rows, eager.check_engram_rows, limit=_limit)
 def engram_rows(backend: str, *arguments: Any) -> tuple[Tensor, Tensor | None]:
     rows, next_history = hash_sequences(backend, *arguments)
-    return rows, None if arguments[-2] is None else next_history
+    return rows, next_history if next_history.ndim > 1 else None

@@ -12,6 +12,6 @@ from nnkit.ops.mhc.stack import limit, run_blocks
 
 @op(eager.mhc_block, eager.check_mhc_block, limit=limit, has_backends=KERNEL_BACKENDS)
 def mhc_block(backend: str, x: Tensor, *rest: Any) -> Any:
-    block, numbers = rest[:4], rest[4:]
-    x, _, (extra,) = run_blocks(backend, x, [block], numbers, None, None)
+    *block, iters, eps, norm_eps = rest
+    x, _, (extra,) = run_blocks(backend, x, [block], (iters, eps, norm_eps), None, None)
     return x if extra is None else (x, *extra)

@@ -14,8 +14,7 @@ from nnkit.ops.mhc.fused import run_fused
 from nnkit.ops.mhc.history import Outputs
 
 
-def limit(x: Tensor, *rest: Any) -> str | None:
-    _fn, _scale, _base, _sublayer, iters = rest[:5]
+def limit(x: Tensor, fn: Any, scale: Any, base: Any, sublayer: Any, iters: int, *_: object) -> str | None:
     return stream_limit(x.shape[-2], x.shape[-1], iters)
 
 
@@ -25,7 +24,8 @@ def run_blocks(backend: str, x: Tensor, *rest: Any) -> Outputs:
 
 @op(eager.mhc_stack, eager.check_mhc_stack, limit=limit, has_backends=KERNEL_BACKENDS, runs_eager=True)
 def mhc_stack(backend: str, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, list[tuple[Any, ...]]]:
-    lists, numbers, (pre, recompute) = rest[:4], rest[4:7], rest[7:]
+    fns, scales, bases, sublayers, iters, eps, norm_eps, pre, recompute = rest
+    lists, numbers = (fns, scales, bases, sublayers), (iters, eps, norm_eps)
     # Without gradients, a history would only hold on to memory.
     recompute = recompute if torch.is_grad_enabled() else None
     # The compiler chooses for itself what to keep of the definition.

@@ -88,8 +88,9 @@ def count_once(logits: Tensor, weights: Tensor, indices: Tensor, counts: Tensor,
     faked = not compiling and is_fake(indices)
     if faked or is_transformed() or is_exporting():
         return weights
-    # TileLang has no kernel for it, and a router must still run there.
-    load = (expert_load if candidate(logits.device.type) == "triton" else eager.expert_load)(logits, indices)
+    # Where there is no kernel for this, a router must still run, and the gate has already warned of a limit.
+    fused = candidate(logits.device.type) == "triton" and _limit(logits, indices) is None
+    load = (expert_load if fused else eager.expert_load)(logits, indices)
     if not weights.requires_grad:
         # A frozen router on frozen inputs has no backward.
         (_count_in_forward if compiling else _count_unless_repeated)(load, counts)

@@ -38,16 +38,17 @@ def _sum_dots(
 
 
 def transition_forward(before: Tensor, y: Tensor, last_post: Tensor, last_comb: Tensor, *rest: Any) -> None:
-    entry, (x, *outputs) = rest[:-6], rest[-6:]
-    enter_forward(x, *entry, *outputs, update=(y, before, last_post, last_comb))
+    *entry, x, mixed, pre, post, comb, stats = rest
+    enter_forward(x, *entry, mixed, pre, post, comb, stats, update=(y, before, last_post, last_comb))
 
 
 def transition_backward(*arguments: Any) -> None:
-    """The first seven arguments only pass through to the projection's kernel."""
-    y, before, last_post, last_comb, carried, grad_x, grad_fn, grad_y, grad_post, grad_comb, grad_pre = arguments[7:]
+    *inputs, y, before, last_post, last_comb, carried, grad_x, grad_fn, grad_y, grad_post, grad_comb, grad_pre = (
+        arguments
+    )
     streams, tokens = before.shape[-2], before.shape[:-2].numel()
     count = streams * (streams + 1 + carried)
-    dots = launch((None, *arguments[:7]), grad_x, grad_fn, (y, before, last_post, last_comb, grad_y), count)
+    dots = launch((None, *inputs), grad_x, grad_fn, (y, before, last_post, last_comb, grad_y), count)
     assert dots is not None
     tile = row_tile(count, 128, 128)
     _sum_dots[(cdiv(tokens, tile.rows),)](

@@ -45,13 +45,13 @@ def experts_forward(
         # These round the matrices as they load them. A cast would read every expert's.
         itemsize = max(x.itemsize, gate_up_proj.itemsize, down_proj.itemsize)
         up = down = few_token_tile(width, size, itemsize, x.device)
-        hidden, plan = up_product_unsorted(x, gate_up_proj, indices, weights, limit, saved, up)
+        hidden, order = up_product_unsorted(x, gate_up_proj, indices, weights, limit, saved, up)
     else:
         up, down = many_token_tiles(width, size, x.dtype, x.device)[:2]
-        plan = sort_slots(indices, weights, experts, up.rows)
-        hidden = up_product(x, gate_up_proj.to(x.dtype), plan, limit, saved, up)
+        order = sort_slots(indices, weights, experts, up.rows)
+        hidden = up_product(x, gate_up_proj.to(x.dtype), order, limit, saved, up)
         down_proj = down_proj.to(x.dtype)
-    sum_rows(linear_product(hidden, down_proj, plan, down, transposed=True), plan.places, out, gains)
+    sum_rows(linear_product(hidden, down_proj, order, down, transposed=True), order.places, out, gains)
 
 
 def experts_backward(
@@ -77,22 +77,22 @@ def experts_backward(
     wants_x, wants_gate_up, wants_down, wants_weights = wanted
     tiles = many_token_tiles(width, size, x.dtype, x.device)
     weights, gains = _split(weights, x.dtype)
-    plan = sort_slots(indices, weights, experts, tiles.grad_hidden.rows)
+    order = sort_slots(indices, weights, experts, tiles.grad_hidden.rows)
 
     # Each temporary is dropped after its last use, so that only one of [R, d] exists at a time. Copying tokens into
     # rows costs less than gathering them in a matrix's gradient, where a gather stalls the pipeline.
-    grad_rows, needed = spread_tokens(grad, plan.places, gains), (wants_x or wants_gate_up, wants_down, wants_weights)
-    grad_pre, hidden, shares = hidden_backward(grad_rows, down_proj, pre, plan, limit, needed, tiles.grad_hidden)
+    grad_rows, needed = spread_tokens(grad, order.places, gains), (wants_x or wants_gate_up, wants_down, wants_weights)
+    grad_pre, hidden, shares = hidden_backward(grad_rows, down_proj, pre, order, limit, needed, tiles.grad_hidden)
     if shares is not None:
-        sum_shares(shares, plan.places, gains, grad_weights)
+        sum_shares(shares, order.places, gains, grad_weights)
     if hidden is not None:
-        outer_product(grad_rows, hidden, plan, grad_down, tiles.grad_down)
+        outer_product(grad_rows, hidden, order, grad_down, tiles.grad_down)
     del grad_rows, hidden
     if grad_pre is None:
         return
     if wants_x:
-        rows = linear_product(grad_pre, gate_up_proj.to(x.dtype), plan, tiles.grad_x, transposed=False)
-        sum_rows(rows, plan.places, grad_x)
+        rows = linear_product(grad_pre, gate_up_proj.to(x.dtype), order, tiles.grad_x, transposed=False)
+        sum_rows(rows, order.places, grad_x)
         del rows
     if wants_gate_up:
-        outer_product(grad_pre, spread_tokens(x, plan.places), plan, grad_gate_up, tiles.grad_gate_up)
+        outer_product(grad_pre, spread_tokens(x, order.places), order, grad_gate_up, tiles.grad_gate_up)

@@ -21,7 +21,7 @@ from nnkit.kernels.triton.moe.experts_operands import (
     span_rows,
     store_rows,
 )
-from nnkit.kernels.triton.moe.experts_sort import Plan
+from nnkit.kernels.triton.moe.experts_sort import Order
 from nnkit.kernels.triton.moe.experts_tiles import ProductTile
 from nnkit.kernels.triton.tiles import cdiv
 
@@ -133,7 +133,7 @@ def hidden_backward(
     grad: Tensor,
     down_proj: Tensor,
     pre: Tensor,
-    plan: Plan,
+    order: Order,
     limit: float | None,
     wanted: tuple[bool, bool, bool],
     tile: ProductTile,
@@ -142,7 +142,7 @@ def hidden_backward(
 
     `grad` is by sorted row too.
     """
-    (_, width, size), rows, tiles = down_proj.shape, len(pre), len(plan.tiles)
+    (_, width, size), rows, tiles = down_proj.shape, len(pre), len(order.tiles)
     blocks, multiplies = cdiv(size, tile.columns), wanted[0] or wanted[2]
     grad_pre = pre.new_empty(pre.shape) if multiplies else None
     hidden = pre.new_empty(rows, size) if wanted[1] else None
@@ -154,8 +154,8 @@ def hidden_backward(
         grad_pre,
         hidden,
         shares,
-        plan.row_weights,
-        plan.tiles,
+        order.row_weights,
+        order.tiles,
         tiles,
         limit,
         width,

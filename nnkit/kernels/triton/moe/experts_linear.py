@@ -13,7 +13,7 @@ from nnkit.kernels.triton.moe.experts_operands import (
     span_rows,
     store_rows,
 )
-from nnkit.kernels.triton.moe.experts_sort import Plan
+from nnkit.kernels.triton.moe.experts_sort import Order
 from nnkit.kernels.triton.moe.experts_tiles import ProductTile
 from nnkit.kernels.triton.product_tiles import own_turns, pieces_of
 from nnkit.kernels.triton.tiles import cdiv
@@ -52,16 +52,16 @@ def _experts_linear(
             store_rows(target, span, start + i * (COLUMNS // PIECES), pieces[i], OUTER, OUTER)
 
 
-def linear_product(rows: Tensor, matrices: Tensor, plan: Plan, tile: ProductTile, transposed: bool) -> Tensor:
+def linear_product(rows: Tensor, matrices: Tensor, order: Order, tile: ProductTile, transposed: bool) -> Tensor:
     """rows [R, K] times matrices [E, K, N], or `transposed` [E, N, K]. Rows that no expert has stay unwritten."""
-    inner, outer, tiles = rows.shape[1], matrices.shape[1 if transposed else 2], len(plan.tiles)
+    inner, outer, tiles = rows.shape[1], matrices.shape[1 if transposed else 2], len(order.tiles)
     out = rows.new_empty(len(rows), outer)
     _experts_linear[tile.grid(tiles * cdiv(outer, tile.columns), rows.device)](
         rows_operand(rows, tile.tma, tile.rows, tile.depth),
         matrices_operand(matrices, tile, transposed),
         rows_operand(out, tile.tma, tile.rows, tile.columns // tile.pieces),
-        plan.tiles,
-        plan.tile_count,
+        order.tiles,
+        order.tile_count,
         tiles,
         inner,
         outer,

@@ -6,7 +6,7 @@ import triton.language as tl
 from nnkit.kernels.triton.device import loop_bound, narrow, store
 from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.moe.experts_operands import add_product, load_rows, load_span, rows_operand, span_rows
-from nnkit.kernels.triton.moe.experts_sort import Plan
+from nnkit.kernels.triton.moe.experts_sort import Order
 from nnkit.kernels.triton.moe.experts_tiles import ProductTile
 from nnkit.kernels.triton.product_tiles import own_turns, pieces_of, tile_at
 from nnkit.kernels.triton.tiles import cdiv
@@ -64,7 +64,7 @@ def _experts_outer(
                 out.store([span[0], top, start + i * PIECE], tl.reshape(narrow(pieces[i], out.dtype), (1, ROWS, PIECE)))
 
 
-def outer_product(left: Tensor, right: Tensor, plan: Plan, out: Tensor, tile: ProductTile) -> None:
+def outer_product(left: Tensor, right: Tensor, order: Order, out: Tensor, tile: ProductTile) -> None:
     """out [E, M, N] from the sorted rows left [R, M] and right [R, N]."""
     experts, height, width = out.shape
     if out.itemsize > left.itemsize:
@@ -75,7 +75,7 @@ def outer_product(left: Tensor, right: Tensor, plan: Plan, out: Tensor, tile: Pr
         rows_operand(left, tile.tma, tile.depth, tile.rows),
         rows_operand(right, tile.tma, tile.depth, tile.columns),
         TensorDescriptor.from_tensor(out, piece) if tile.tma else out,
-        plan.experts,
+        order.experts,
         experts,
         height,
         width,

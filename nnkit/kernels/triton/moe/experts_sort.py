@@ -16,7 +16,7 @@ _CHUNK = 128
 _EXPERT_BLOCK = 64
 
 
-class Plan(NamedTuple):
+class Order(NamedTuple):
     """Where the rows lie. The tables hold spans: (expert, first row, count of rows)."""
 
     # By slot: its row, or -1 if it is skipped.
@@ -141,8 +141,8 @@ def _place_slots(
         _list_expert(program, loads_ptr, tiles_ptr, tile_count_ptr, experts_ptr, EXPERTS, ROWS, 4 * BLOCK)
 
 
-def sort_slots(indices: Tensor, weights: Tensor, experts: int, rows: int) -> Plan:
-    """The plan for tiles of `rows` rows."""
+def sort_slots(indices: Tensor, weights: Tensor, experts: int, rows: int) -> Order:
+    """Their order, in tiles of `rows` rows."""
     slots, top_k = indices.numel(), indices.shape[-1]
     chunks = cdiv(slots, _CHUNK)
 
@@ -150,7 +150,7 @@ def sort_slots(indices: Tensor, weights: Tensor, experts: int, rows: int) -> Pla
         return indices.new_empty(shape, dtype=torch.int32)
 
     counts, earlier, loads = integers(experts, chunks), integers(experts, chunks), integers(experts)
-    plan = Plan(
+    order = Order(
         places=integers(slots // top_k, top_k),
         # Each expert with rows adds at most one tile that is not full.
         tiles=integers(slots // rows + min(experts, slots), 3).zero_(),
@@ -162,6 +162,6 @@ def sort_slots(indices: Tensor, weights: Tensor, experts: int, rows: int) -> Pla
     _count_slots[(chunks,)](indices, counts, slots, experts, _CHUNK, _EXPERT_BLOCK, **FUSING)
     _scan_counts[(experts,)](counts, earlier, loads, chunks, 1024, **FUSING)
     _place_slots[(max(chunks, experts),)](
-        indices, weights, earlier, loads, *plan, slots, experts, top_k, rows, _CHUNK, _EXPERT_BLOCK, **FUSING
+        indices, weights, earlier, loads, *order, slots, experts, top_k, rows, _CHUNK, _EXPERT_BLOCK, **FUSING
     )
-    return plan
+    return order

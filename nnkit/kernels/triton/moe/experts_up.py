@@ -9,7 +9,7 @@ from nnkit.kernels.triton.activation.swiglu import clamped
 from nnkit.kernels.triton.device import load, narrow_for_reuse, quick_sigmoid
 from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.moe.experts_operands import multiply, own_span, span_rows, store_rows, store_span
-from nnkit.kernels.triton.moe.experts_sort import Plan, load_experts
+from nnkit.kernels.triton.moe.experts_sort import Order, load_experts
 from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS, ProductTile
 from nnkit.kernels.triton.product_tiles import halves
 from nnkit.kernels.triton.tiles import cdiv, power_of_two
@@ -114,13 +114,13 @@ def _experts_up_unsorted(
 
 
 def up_product(
-    x: Tensor, gate_up_proj: Tensor, plan: Plan, limit: float | None, pre: Tensor | None, tile: ProductTile
+    x: Tensor, gate_up_proj: Tensor, order: Order, limit: float | None, pre: Tensor | None, tile: ProductTile
 ) -> Tensor:
     """The hidden rows [R, n]. `pre` [R, 2n], if given, gets the gate and up values."""
-    size, width, tiles = gate_up_proj.shape[1] // 2, x.shape[-1], len(plan.tiles)
-    hidden = x.new_empty(plan.places.numel(), size)
+    size, width, tiles = gate_up_proj.shape[1] // 2, x.shape[-1], len(order.tiles)
+    hidden = x.new_empty(order.places.numel(), size)
     _experts_up[(tiles * cdiv(2 * size, tile.columns),)](
-        *(x, gate_up_proj, hidden, pre, plan.owners, plan.row_weights, plan.tiles, tiles, limit, width, size),
+        *(x, gate_up_proj, hidden, pre, order.owners, order.row_weights, order.tiles, tiles, limit, width, size),
         GROUP=tile.group,
         **tile.options(x),
     )
@@ -135,15 +135,15 @@ def up_product_unsorted(
     limit: float | None,
     pre: Tensor | None,
     tile: ProductTile,
-) -> tuple[Tensor, Plan]:
-    """`up_product` for a few tokens, which also finds as much of the plan as forward needs."""
+) -> tuple[Tensor, Order]:
+    """`up_product` for a few tokens, which also finds as much of the order as forward needs."""
     experts, size, width = len(gate_up_proj), gate_up_proj.shape[1] // 2, x.shape[-1]
     slots, top_k = indices.numel(), indices.shape[-1]
     hidden = x.new_empty(slots, size)
-    plan = Plan(x.new_empty(slots // top_k, top_k, dtype=torch.int32), x.new_empty(slots, 3, dtype=torch.int32))
+    order = Order(x.new_empty(slots // top_k, top_k, dtype=torch.int32), x.new_empty(slots, 3, dtype=torch.int32))
     _experts_up_unsorted[(slots * cdiv(2 * size, tile.columns),)](
-        *(x, gate_up_proj, hidden, pre, indices, weights, plan.places, plan.tiles, slots, limit),
+        *(x, gate_up_proj, hidden, pre, indices, weights, order.places, order.tiles, slots, limit),
         *(width, size, experts, top_k, power_of_two(FEW_TOKENS * top_k)),
         **tile.options(x),
     )
-    return hidden, plan
+    return hidden, order
