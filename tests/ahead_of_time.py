@@ -22,9 +22,9 @@ import nnkit
 from nnkit.backend import IMPLEMENTED
 from nnkit.kernels.triton import launch, tiles
 from nnkit.ops.moe import experts
-from nnkit.ops.sinkhorn import sparse_update
 from nnkit.ops.sinkhorn.finalize import descend
 from nnkit.ops.sinkhorn.step import step
+from nnkit.ops.sinkhorn.update import advance
 from tests.cases import CASES
 from tests.cases.case import Maker, Shape
 from tests.harness import leaves, map_tensors, prepare, tensors_in
@@ -97,7 +97,7 @@ def trace_large_tables(count):
     ids, rows, table, scale = (each.to("meta") for each in (ids, rows, table, torch.empty(256)))
     nnkit.Engram(8, 999, row_width=256, fp8=True, device="meta").embed(ids)
     row_scale, flags = rows.new_empty(count), (rows.new_empty((), dtype=torch.bool), rows.new_empty(()))
-    sparse_update.advance_rows("triton", rows, row_scale, table, *flags, 0.9, True, 1e-20, ids, table.new_empty(999))
+    advance("triton", rows, None, row_scale, table, *flags, 0.9, True, 1e-20, ids, table.new_empty(999))
     step("triton", table, row_scale, scale, 1e-20, ids)
     for weight in (table.bfloat16(), table.half()):
         rule = (scale, 1e-20, 1.0, weight, table.new_empty(()), 0.0, ids.new_empty(()))

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from nnkit._shards import first_row, is_distributed, local_part, rows_like
-from nnkit.functional.sinkhorn.update import DROPPED_BITS, check_update_tensors
+from nnkit.functional.sinkhorn.update import DROPPED_BITS, Rule, check_update_tensors
 from nnkit.ops.engram.sparse_rows import check_sparse_rows, has_sparse_rows
 from nnkit.ops.sinkhorn.sparse_update import LazyMomentum, StepRows, sparse_scratch, sparse_update
-from nnkit.ops.sinkhorn.update import GradNorms, Rule, dense_scratch, dense_update
+from nnkit.ops.sinkhorn.update import GradNorms, dense_scratch, dense_update
 from nnkit.optim import _sharded as sharded
 
 # Odd and far apart, so that no two seeds, parameters, shards or steps of a real run share their noise.
@@ -33,7 +33,7 @@ class TableStep:
         if group["stochastic_rounding"] and param.dtype in DROPPED_BITS:
             stream = group["seed"] * _SEED_STRIDE + index * _PARAMETER_STRIDE + first_row(param) * _SHARD_STRIDE
             rounding_seed = self.state["step"] + stream % 2**62
-        self.rule = Rule._make([*(group[name] for name in Rule._fields[:-1]), rounding_seed])
+        self.rule = Rule.of(group, rounding_seed)
 
         self.listed = None
         if has_sparse_rows(grad):

@@ -10,8 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from nnkit import _checks as check
 from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES
-from nnkit.functional.sinkhorn.update import check_update_settings
-from nnkit.ops.sinkhorn.update import Rule
+from nnkit.functional.sinkhorn.update import Rule, check_rule
 from nnkit.optim import _saved as saved_format
 from nnkit.optim import _sharded as sharded
 from nnkit.optim._skips import Skips
@@ -177,7 +176,7 @@ def _reserve_scratch(tables: list[TableStep]) -> None:
 
 def _check_settings(group: dict[str, Any]) -> None:
     group.update(saved_format.python_numbers(group))
-    check_update_settings(*(group[name] for name in Rule._fields[:-1]))
+    check_rule(Rule.of(group))
     check.choice("momentum_dtype", group["momentum_dtype"], MOMENTUM_DTYPES)
     check.flag("stochastic_rounding", group["stochastic_rounding"])
     check.integer("seed", group["seed"], low=0)

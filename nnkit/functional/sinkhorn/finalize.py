@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from nnkit import _checks as check
-from nnkit.functional.sinkhorn.step import (
-    check_scaled_matrix,
-    unit_rows,
-)
+from nnkit.functional.sinkhorn.step import check_scaled_matrix, unit_rows
 
 
 def check_sinkhorn_finalize(

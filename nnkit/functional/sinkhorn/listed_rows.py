@@ -1,4 +1,4 @@
-"""The passes of a Sinkhorn step over listed rows of a table. Each has a kernel of its name."""
+"""The passes of a Sinkhorn step over listed rows of a table. Each has a kernel, and both advances share one."""
 
 from collections.abc import Iterator
 

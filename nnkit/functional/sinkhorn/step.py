@@ -7,8 +7,8 @@ from nnkit import _checks as check
 from nnkit._precision import compute_dtype
 
 
-def check_table(name: str, table: Tensor, dtypes: tuple[torch.dtype, ...] = check.FLOATS) -> None:
-    check.tensor(name, table, (..., "width"), dtypes=dtypes)
+def check_table(name: str, table: Tensor) -> None:
+    check.tensor(name, table, (..., "width"))
     if table.ndim != 2:
         raise ValueError(f"{name}: expected a matrix [rows, width], got shape {list(table.shape)}")
 

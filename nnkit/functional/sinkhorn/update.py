@@ -1,7 +1,7 @@
 """Sinkhorn-balanced momentum, for tables whose rows are tokens or n-grams."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,44 +9,47 @@ from torch import Tensor
 from nnkit import _checks as check
 from nnkit._precision import compute_dtype
 from nnkit.functional.sinkhorn.finalize import sinkhorn_finalize
-from nnkit.functional.sinkhorn.momentum_update import (
-    MOMENTUM_DTYPES,
-    advance,
-)
-from nnkit.functional.sinkhorn.step import (
-    check_table,
-    next_col_scale,
-    sinkhorn_step,
-)
+from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES, advance
+from nnkit.functional.sinkhorn.step import check_table, next_col_scale, sinkhorn_step
 
 # The bits of a float32 that each 16-bit dtype lacks.
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _LOW_32_BITS = 2**32 - 1
 
 
-def check_update_settings(
-    lr: float | Tensor,
-    momentum: float,
-    nesterov: bool,
-    steps: int,
-    tau: float,
-    gamma: float,
-    eps: float,
-    weight_decay: float,
-) -> None:
-    if isinstance(lr, Tensor):
-        check.tensor("lr", lr, (1,) * lr.ndim)
+class Rule(NamedTuple):
+    """A step's settings, in the order of `sinkhorn_update`."""
+
+    lr: float | Tensor
+    momentum: float
+    nesterov: bool
+    steps: int
+    tau: float
+    gamma: float
+    eps: float
+    weight_decay: float
+    rounding_seed: Tensor | None
+
+    @classmethod
+    def of(cls, group: dict[str, Any], rounding_seed: Tensor | None = None) -> "Rule":
+        """That of an optimizer's group."""
+        return cls._make([*(group[name] for name in cls._fields[:-1]), rounding_seed])
+
+
+def check_rule(rule: Rule) -> None:
+    if isinstance(rule.lr, Tensor):
+        check.tensor("lr", rule.lr, (1,) * rule.lr.ndim)
     else:
-        check.number("lr", lr)
-    check.number("momentum", momentum, high=1.0, open_high=True)
-    check.flag("nesterov", nesterov)
-    check.integer("steps", steps)
-    if steps % 2 == 0:
-        raise ValueError(f"steps: expected an odd number, so that balancing ends on the rows, got {steps}")
-    check.number("tau", tau)
-    check.number("gamma", gamma)
-    check.number("eps", eps, open_low=True)
-    check.number("weight_decay", weight_decay)
+        check.number("lr", rule.lr)
+    check.number("momentum", rule.momentum, high=1.0, open_high=True)
+    check.flag("nesterov", rule.nesterov)
+    check.integer("steps", rule.steps)
+    if rule.steps % 2 == 0:
+        raise ValueError(f"steps: expected an odd number, so that balancing ends on the rows, got {rule.steps}")
+    check.number("tau", rule.tau)
+    check.number("gamma", rule.gamma)
+    check.number("eps", rule.eps, open_low=True)
+    check.number("weight_decay", rule.weight_decay)
 
 
 def check_update_tensors(weight: Tensor, grad: Tensor, momentum_buffer: Tensor, rounding_seed: Tensor | None) -> None:
@@ -62,8 +65,8 @@ def check_update_tensors(weight: Tensor, grad: Tensor, momentum_buffer: Tensor, 
 
 
 def check_sinkhorn_update(weight: Tensor, grad: Tensor, momentum_buffer: Tensor, *settings: Any) -> None:
-    check_update_settings(*settings[:-1])
-    check_update_tensors(weight, grad, momentum_buffer, settings[-1])
+    check_rule(rule := Rule(*settings))
+    check_update_tensors(weight, grad, momentum_buffer, rule.rounding_seed)
 
 
 def row_norms(table: Tensor) -> Tensor:
@@ -149,7 +152,7 @@ def sinkhorn_update(
 
     Returns a bool scalar: whether the gradient's rows have finite norms. If not, nothing has changed.
     """
-    check_update_settings(lr, momentum, nesterov, steps, tau, gamma, eps, weight_decay)
+    check_rule(Rule(lr, momentum, nesterov, steps, tau, gamma, eps, weight_decay, rounding_seed))
     check_update_tensors(weight, grad, momentum_buffer, rounding_seed)
     finite, rounding_seed = row_norms(grad).sum() < math.inf, seed_or_checksum(rounding_seed, weight, grad)
     direction = advance(grad, momentum_buffer, momentum, nesterov, finite)

@@ -14,13 +14,12 @@ from torch import Tensor
 from nnkit._precision import compute_dtype
 from nnkit.functional.sinkhorn import listed_rows as eager
 from nnkit.functional.sinkhorn.step import next_col_scale
-from nnkit.functional.sinkhorn.update import rate_on
-from nnkit.ops._kernel import floats, kernel
+from nnkit.functional.sinkhorn.update import Rule, rate_on
 from nnkit.ops.engram.sparse_rows import merge_rows
 from nnkit.ops.sinkhorn.update import (
     GradNorms,
     RowShard,
-    Rule,
+    advance,
     balance_rows,
     descend_rows,
     first_round,
@@ -65,23 +64,6 @@ class StepRows(NamedTuple):
         return cls(touched, sums.to(state.row_decay.dtype), GradNorms.of(sums), may_coast)
 
 
-@kernel("update", mutates=("grad", "buffer"))
-def advance_rows(
-    grad: Tensor,
-    grad_norm: Tensor,
-    buffer: Tensor,
-    finite: Tensor,
-    sure: Tensor,
-    beta: float,
-    nesterov: bool,
-    eps: float,
-    ids: Tensor,
-    row_decay: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Turns `grad` into the direction. Its row norms, the momentum's, and what `first_round` goes on from."""
-    return floats(grad, grad.shape[0]), floats(grad, grad.shape[0]), floats(grad, grad.shape[1])
-
-
 def select_sparse_update(*tensors: Tensor) -> str:
     return select_update(*tensors, triton_only="sparse gradients")
 
@@ -122,8 +104,8 @@ def sparse_update(
     if backend == "eager":
         direction_norm, momentum_norm = eager.advance_rows(direction, touched, buffer, row_decay, beta, rule.nesterov)
     else:
-        direction_norm, momentum_norm, sure_sums = advance_rows(
-            backend, direction, norms.rows, buffer, finite, sure, beta, rule.nesterov, eps, touched, row_decay
+        direction_norm, momentum_norm, sure_sums = advance(
+            backend, direction, None, norms.rows, buffer, finite, sure, beta, rule.nesterov, eps, touched, row_decay
         )
     touched_norm = row_norm.mul_(decay)[touched]
     row_norm.index_fill_(0, touched, 0)

@@ -12,24 +12,11 @@ from nnkit.backend import select
 from nnkit.functional.sinkhorn import listed_rows
 from nnkit.functional.sinkhorn import update as eager
 from nnkit.functional.sinkhorn.step import next_col_scale
+from nnkit.functional.sinkhorn.update import Rule
 from nnkit.ops._entry import op
 from nnkit.ops._kernel import floats, kernel, like
 from nnkit.ops.sinkhorn.finalize import descend
 from nnkit.ops.sinkhorn.step import step
-
-
-class Rule(NamedTuple):
-    """A step's settings, already checked."""
-
-    lr: float | Tensor
-    momentum: float
-    nesterov: bool
-    steps: int
-    tau: float
-    gamma: float
-    eps: float
-    weight_decay: float
-    rounding_seed: Tensor | None
 
 
 class RowShard(NamedTuple):
@@ -55,9 +42,10 @@ class GradNorms(NamedTuple):
         return self.total * (2 * tau / max(table_rows, 1))
 
 
-@kernel(mutates=("buffer",))
+@kernel(mutates=("direction", "buffer"))
 def advance(
-    grad: Tensor,
+    direction: Tensor,
+    grad: Tensor | None,
     grad_norm: Tensor,
     buffer: Tensor,
     finite: Tensor,
@@ -65,9 +53,15 @@ def advance(
     beta: float,
     nesterov: bool,
     eps: float,
+    ids: Tensor | None,
+    row_decay: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Updates the momentum if `finite`. The direction, its row norms, and what `first_round` goes on from."""
-    return floats(grad, *grad.shape), floats(grad, grad.shape[0]), floats(grad, grad.shape[1])
+    """Updates the momentum if `finite`, and fills `direction`. Without `grad`, that comes holding the gradient.
+
+    Returns its row norms, the momentum's if `ids` lists the rows, and what `first_round` goes on from.
+    """
+    rows, width = direction.shape
+    return floats(direction, rows), floats(direction, 0 if ids is None else rows), floats(direction, width)
 
 
 @kernel()
@@ -143,8 +137,9 @@ def dense_update(
     if backend == "eager":
         direction, row_norm = listed_rows.advance(grad, buffer, finite, beta, rule.nesterov)
     else:
-        direction, row_norm, sure_sums = advance(
-            backend, grad, norms.rows, buffer, finite, sure, beta, rule.nesterov, eps
+        direction = floats(grad, rows, width)
+        row_norm, _, sure_sums = advance(
+            backend, direction, grad, norms.rows, buffer, finite, sure, beta, rule.nesterov, eps, None, None
         )
 
     least, col_scale = total(row_norm.sum()) * (rule.tau / table_rows), row_norm.new_ones(width)

@@ -7,6 +7,7 @@ from nnkit.kernels.tilelang.sinkhorn.momentum_update import update_rows
 
 
 def advance(
+    direction: Tensor,
     grad: Tensor,
     grad_norm: Tensor,
     buffer: Tensor,
@@ -15,8 +16,10 @@ def advance(
     beta: float,
     nesterov: bool,
     eps: float,
-    direction: Tensor,
+    ids: None,
+    row_decay: None,
     row_norm: Tensor,
+    momentum_norm: Tensor,
     sure_sums: Tensor,
 ) -> None:
     update_rows(grad, buffer, direction, beta, nesterov, row_norm, finite.to(torch.int32))

@@ -130,35 +130,9 @@ def _tile(width: int) -> Tile:
     return tile._replace(warps=min(tile.warps, 16), occupancy={4096: 2, 8192: 1}.get(tile.columns, 24))
 
 
-def _launch(grad: Tensor, tensors: tuple[Tensor | None, ...], numbers: tuple[float, bool, float], sums: Tensor) -> None:
-    (rows, width), tile, (beta, nesterov, eps) = grad.shape, _tile(grad.shape[1]), numbers
-    programs, steps = share_rows(rows, tile, grad.device)
-    # A row that is wider than a tile is no longer at hand when its norm is known.
-    partials = sums.new_empty(programs, width) if width <= tile.columns else None
-    _advance[(programs,)](grad, *tensors, partials, rows, steps, beta, 1 - beta, eps, nesterov, width, **tile.options())
-    if partials is not None:
-        sum_partials(partials, sums)
-
-
 def advance(
-    grad: Tensor,
-    grad_norm: Tensor,
-    buffer: Tensor,
-    finite: Tensor,
-    sure: Tensor,
-    beta: float,
-    nesterov: bool,
-    eps: float,
     direction: Tensor,
-    row_norm: Tensor,
-    sure_sums: Tensor,
-) -> None:
-    tensors = (grad_norm, buffer, None, None, finite, sure, direction, row_norm, None)
-    _launch(grad, tensors, (beta, nesterov, eps), sure_sums)
-
-
-def advance_rows(
-    grad: Tensor,
+    grad: Tensor | None,
     grad_norm: Tensor,
     buffer: Tensor,
     finite: Tensor,
@@ -166,14 +140,23 @@ def advance_rows(
     beta: float,
     nesterov: bool,
     eps: float,
-    ids: Tensor,
-    row_decay: Tensor,
+    ids: Tensor | None,
+    row_decay: Tensor | None,
     row_norm: Tensor,
     momentum_norm: Tensor,
     sure_sums: Tensor,
 ) -> None:
-    tensors = (grad_norm, buffer, ids, row_decay, finite, sure, grad, row_norm, momentum_norm)
-    _launch(grad, tensors, (beta, nesterov, eps), sure_sums)
+    (rows, width), tile = direction.shape, _tile(direction.shape[1])
+    programs, steps = share_rows(rows, tile, direction.device)
+    # A row that is wider than a tile is no longer at hand when its norm is known.
+    partials = sure_sums.new_empty(programs, width) if width <= tile.columns else None
+    _advance[(programs,)](
+        *(direction if grad is None else grad, grad_norm, buffer, ids, row_decay, finite, sure, direction, row_norm),
+        *(None if ids is None else momentum_norm, partials, rows, steps, beta, 1 - beta, eps, nesterov, width),
+        **tile.options(),
+    )
+    if partials is not None:
+        sum_partials(partials, sure_sums)
 
 
 def finish_first_round(
