@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nnkit._autograd import first_order
+from nnkit._autograd import differentiable, first_order
 from nnkit.functional.engram import lookup as eager
 from nnkit.ops.engram.lookup import row_backend, sum_into_rows
 
@@ -40,6 +40,8 @@ def swap_notes(notes: Tensor, group: dist.ProcessGroup) -> tuple[list[list[int]]
 
 
 class _Exchange(torch.autograd.Function):
+    """Always a node, so that forward mode raises here. A bare collective would drop the tangents."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, route: Route) -> Tensor:
         ctx.route = route
@@ -63,36 +65,23 @@ def summed(backend: str, rows: Tensor, ids: Tensor, count: int) -> Tensor:
     return eager.sum_into_rows(rows, ids, count) if backend == "eager" else sum_into_rows(backend, rows, ids, count)
 
 
-class _Take(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, ids: Tensor) -> Tensor:
-        ctx.save_for_backward(ids)
-        ctx.backend, ctx.count = row_backend(rows), len(rows)
-        return rows.index_select(0, ids)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return summed(ctx.backend, grad, ctx.saved_tensors[0], ctx.count), None
-
-
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, ids: Tensor, count: int) -> Tensor:
-        ctx.save_for_backward(ids)
-        return summed(row_backend(rows), rows, ids, count)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(0, ctx.saved_tensors[0]), None, None
-
-
-def take_rows(rows: Tensor, ids: Tensor) -> Tensor:
+def _take_rows(rows: Tensor, ids: Tensor) -> tuple[Tensor, str, int]:
     """`rows[ids]`. torch's own backward for that adds with atomics, in the rows' dtype."""
-    return _Take.apply(rows, ids)
+    return rows.index_select(0, ids), row_backend(rows), len(rows)
 
 
-def sum_rows(rows: Tensor, ids: Tensor, count: int) -> Tensor:
+def _take_rows_backward(backend: str, grad: Tensor, ids: Tensor, count: int) -> Tensor:
+    return summed(backend, grad, ids, count)
+
+
+def _sum_rows(rows: Tensor, ids: Tensor, count: int) -> Tensor:
     """The transpose of `take_rows`."""
-    return _Sum.apply(rows, ids, count)
+    return summed(row_backend(rows), rows, ids, count)
+
+
+def _sum_rows_backward(grad: Tensor, ids: Tensor) -> Tensor:
+    return grad.index_select(0, ids)
+
+
+take_rows = differentiable(_take_rows, _take_rows_backward, wrt=["rows"], keeps=["backend", "count"])
+sum_rows = differentiable(_sum_rows, _sum_rows_backward, wrt=["rows"])

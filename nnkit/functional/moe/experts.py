@@ -44,37 +44,26 @@ def check_moe_experts(
     check_limit(limit)
 
 
-def _sum_slots(rows: Tensor, places: Tensor) -> Tensor:
-    return rows.index_select(0, places.flatten()).unflatten(0, places.shape).sum(1)
+def _gather(rows: Tensor, picks: Tensor) -> Tensor:
+    """The rows `picks` [R], or for `picks` [T, k] the sum of each k."""
+    picked = rows.index_select(0, picks.flatten())
+    return picked if picks.ndim == 1 else picked.unflatten(0, picks.shape).sum(1)
 
 
-class _Dispatch(torch.autograd.Function):
-    """Copies tokens to rows: row r is token `owners[r]`, and token t's rows are `places[t]`.
+class _Gather(torch.autograd.Function):
+    """Copies tokens to rows by `owners`, or sums each token's rows by `token_places`.
 
-    This and `_Combine` are each other's transposes, so both directions gather and neither needs atomics.
+    The two are each other's transposes, so backward gathers too, by the other list, and needs no atomics.
     """
 
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, owners: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(places)
-        return tokens.index_select(0, owners)
+    def forward(ctx: Any, rows: Tensor, picks: Tensor, transposed: Tensor) -> Tensor:
+        ctx.save_for_backward(transposed)
+        return _gather(rows, picks)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _sum_slots(grad, *ctx.saved_tensors), None, None
-
-
-class _Combine(torch.autograd.Function):
-    """Sums each token's rows."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, owners: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(owners)
-        return _sum_slots(rows, places)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
+        return _gather(grad, *ctx.saved_tensors), None, None
 
 
 def _weighted_in_float16(hidden: Tensor, weights: Tensor, down_proj: Tensor, ends: Tensor) -> Tensor:
@@ -111,16 +100,17 @@ def moe_experts(
     every_expert = torch.arange(num_experts, device=x.device, dtype=torch.int32)
     ends = torch.searchsorted(experts, every_expert, right=True, out_int32=True)
     places = torch.empty_like(order).scatter(0, order, torch.arange(order.shape[0], device=x.device))
+    # Row r is token `owners[r]`, and token t's rows are `token_places[t]`.
     owners, token_places = order // top_k, places.view(-1, top_k)
 
     announce_flops()
     with no_autocast(x.device):
-        rows = _Dispatch.apply(x.reshape(-1, x.shape[-1]).to(dtype), owners, token_places)
-        row_weights = _Dispatch.apply(weights.where(routed, 0.0).reshape(-1, 1), order, places.unsqueeze(-1))
+        rows = _Gather.apply(x.reshape(-1, x.shape[-1]).to(dtype), owners, token_places)
+        row_weights = _Gather.apply(weights.where(routed, 0.0).reshape(-1, 1), order, places.unsqueeze(-1))
         hidden = silu_and_mul(grouped_linear(rows, gate_up_proj.to(dtype), ends), limit, compute_dtype(x))
         # Weighting ahead of the second product spares backward from keeping its wider output.
         if dtype == torch.float16:
             rows = _weighted_in_float16(hidden, row_weights.float(), down_proj.to(dtype), ends)
         else:
             rows = grouped_linear((hidden * row_weights).to(dtype), down_proj.to(dtype), ends)
-        return _Combine.apply(rows, owners, token_places).view(x.shape).to(dtype)
+        return _Gather.apply(rows, token_places, owners).view(x.shape).to(dtype)
