@@ -9,13 +9,11 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as original
 
 from nnkit import ops
 from nnkit._precision import no_autocast
-from nnkit.functional.moe.moe_topk_gate import check_routing_settings
-from nnkit.integrations.transformers._experts import Experts
+from nnkit.integrations.transformers._experts import Experts, Router
 from nnkit.integrations.transformers._indexer import Indexer
 from nnkit.integrations.transformers._mhc import HyperConnection, as_keywords, layer_defaults, norm_eps, run_blocks
 from nnkit.integrations.transformers._part import Part
 from nnkit.integrations.transformers._swiglu import MLP
-from nnkit.ops.moe.router_logits import router_logits
 
 _DEFAULTS = layer_defaults(original.DeepseekV4DecoderLayer)
 _SCORING = {SqrtSoftplusActivation: "sqrtsoftplus", nn.Sigmoid: "sigmoid"}
@@ -48,23 +46,12 @@ class DeepseekV4HyperHead(Part, original.DeepseekV4HyperHead):
         return ops.mhc_head(x, self.hc_fn, self.hc_scale, self.hc_base, self.eps, norm_eps(self))
 
 
-class _Router(Part):
+class _Router(Router):
     @staticmethod
-    def _why_not(module: Any) -> str | None:
-        kind = type(module.score_fn)
-        if kind not in _SCORING:
-            return f"the kernels score by sqrtsoftplus or sigmoid, got {kind.__name__}"
-        try:
-            scale = module.routed_scaling_factor
-            check_routing_settings(module.num_experts, module.top_k, _SCORING[kind], scale, True, 1, None)
-        except (TypeError, ValueError) as error:
-            return str(error)
-        return None
-
-    def _route(self: Any, hidden_states: Tensor, **choice: Any) -> tuple[Tensor, Tensor, Tensor]:
-        logits = router_logits(hidden_states.reshape(-1, self.hidden_dim), self.weight)
-        scoring, scale = _SCORING[type(self.score_fn)], self.routed_scaling_factor
-        return logits, *ops.moe_topk_gate(logits, self.top_k, scoring=scoring, route_scale=scale, **choice)
+    def _routing(module: Any) -> dict[str, Any]:
+        if (kind := type(module.score_fn)) not in _SCORING:
+            raise TypeError(f"the kernels score by sqrtsoftplus or sigmoid, got {kind.__name__}")
+        return {"scoring": _SCORING[kind], "normalize": True, "num_groups": 1, "top_groups": None}
 
 
 class DeepseekV4TopKRouter(_Router, original.DeepseekV4TopKRouter):
@@ -97,16 +84,3 @@ class DeepseekV4UnweightedRMSNorm(Part, original.DeepseekV4UnweightedRMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         with no_autocast(x.device):
             return F.rms_norm(x, x.shape[-1:], eps=self.eps if hasattr(self, "eps") else self.variance_epsilon)
-
-
-PARTS = (
-    DeepseekV4DecoderLayer,
-    DeepseekV4HyperConnection,
-    DeepseekV4HyperHead,
-    DeepseekV4TopKRouter,
-    DeepseekV4HashRouter,
-    DeepseekV4Experts,
-    DeepseekV4MLP,
-    DeepseekV4Indexer,
-    DeepseekV4UnweightedRMSNorm,
-)

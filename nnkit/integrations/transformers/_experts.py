@@ -1,4 +1,4 @@
-"""transformers' experts on `moe_experts`: the implementation called "nnkit"."""
+"""transformers' experts on `moe_experts`: the implementation called "nnkit". And their routers."""
 
 from typing import Any
 
@@ -10,8 +10,10 @@ from nnkit import _checks as check
 from nnkit import ops
 from nnkit._torch import constant_to_compile
 from nnkit.functional.moe.experts import product_dtype
+from nnkit.functional.moe.moe_topk_gate import check_routing_settings
 from nnkit.integrations.transformers._part import Part, hand_over
 from nnkit.integrations.transformers._swiglu import why_not_activation, why_not_limit
+from nnkit.ops.moe.router_logits import router_logits
 
 # transformers' gates that are act(min(gate, limit))·clip(up, ±limit): the attributes that hold the activation and
 # the limit, or None for SiLU and no limit. Others look alike and are not, such as those that clamp after SiLU.
@@ -91,6 +93,24 @@ class Experts(Part):
     # Not an alias: an instance that keeps its own bound forward, as after offloading, is pickled by this name.
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return _forward(self, hidden_states, top_k_index, top_k_weights)
+
+
+class Router(Part):
+    """A subclass says in `_routing(module)` how the original scores, normalises and groups."""
+
+    @classmethod
+    def _why_not(cls: Any, module: Any) -> str | None:
+        try:
+            scale = module.routed_scaling_factor
+            check_routing_settings(module.num_experts, module.top_k, route_scale=scale, **cls._routing(module))
+        except (TypeError, ValueError) as error:
+            return str(error)
+        return None
+
+    def _route(self: Any, hidden_states: Tensor, **choice: Any) -> tuple[Tensor, Tensor, Tensor]:
+        logits = router_logits(hidden_states.reshape(-1, self.hidden_dim), self.weight)
+        scale = self.routed_scaling_factor
+        return logits, *ops.moe_topk_gate(logits, self.top_k, route_scale=scale, **self._routing(self), **choice)
 
 
 def register() -> None:

@@ -5,14 +5,11 @@ from typing import Any
 from torch import Tensor
 from transformers.models.glm5_next import modeling_glm5_next as original
 
-from nnkit import ops
-from nnkit.functional.moe.moe_topk_gate import check_routing_settings
-from nnkit.integrations.transformers._experts import Experts
+from nnkit.integrations.transformers._experts import Experts, Router
 from nnkit.integrations.transformers._indexer import Indexer
 from nnkit.integrations.transformers._mhc import HyperConnection, as_keywords, layer_defaults, run_blocks
 from nnkit.integrations.transformers._part import Part
 from nnkit.integrations.transformers._swiglu import MLP
-from nnkit.ops.moe.router_logits import router_logits
 
 _DEFAULTS = layer_defaults(original.Glm5NextTextDecoderLayer)
 # What the layer and its linear attention call the cache. The second pair is transformers 5.17's.
@@ -43,29 +40,14 @@ class Glm5NextTextHyperConnection(HyperConnection, original.Glm5NextTextHyperCon
     pass
 
 
-def _routing(router: Any) -> dict[str, Any]:
-    return {
-        "top_k": router.top_k,
-        "scoring": "sigmoid",
-        "route_scale": router.routed_scaling_factor,
-        "normalize": router.norm_topk_prob,
-        "num_groups": router.num_group,
-        "top_groups": router.topk_group,
-    }
-
-
-class Glm5NextTextTopkRouter(Part, original.Glm5NextTextTopkRouter):
+class Glm5NextTextTopkRouter(Router, original.Glm5NextTextTopkRouter):
     @staticmethod
-    def _why_not(module: Any) -> str | None:
-        try:
-            check_routing_settings(module.num_experts, **_routing(module))
-        except (TypeError, ValueError) as error:
-            return str(error)
-        return None
+    def _routing(module: Any) -> dict[str, Any]:
+        groups = {"num_groups": module.num_group, "top_groups": module.topk_group}
+        return {"scoring": "sigmoid", "normalize": module.norm_topk_prob, **groups}
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = router_logits(hidden_states.reshape(-1, self.hidden_dim), self.weight)
-        return logits, *ops.moe_topk_gate(logits, bias=self.e_score_correction_bias, **_routing(self))
+        return self._route(hidden_states, bias=self.e_score_correction_bias)
 
 
 class Glm5NextTextExperts(Experts, original.Glm5NextTextExperts):
@@ -78,13 +60,3 @@ class Glm5NextTextMLP(MLP, original.Glm5NextTextMLP):
 
 class Glm5NextTextIndexer(Indexer, original.Glm5NextTextIndexer):
     pass
-
-
-PARTS = (
-    Glm5NextTextDecoderLayer,
-    Glm5NextTextHyperConnection,
-    Glm5NextTextTopkRouter,
-    Glm5NextTextExperts,
-    Glm5NextTextMLP,
-    Glm5NextTextIndexer,
-)

@@ -57,9 +57,17 @@ def patch(model: Model) -> Model:
 
 
 def _parts() -> dict[type, type]:
-    """The patched class for each original. A family that was never imported has no model to patch."""
+    """The patched class for each original: the public classes that a family's file defines.
+
+    A family that was never imported has no model to patch.
+    """
     families = [importlib.import_module(ours) for theirs, ours in _FAMILIES.items() if theirs in sys.modules]
-    return {part.__bases__[-1]: part for family in families for part in family.PARTS}
+    return {
+        part.__bases__[-1]: part
+        for family in families
+        for name, part in vars(family).items()
+        if isinstance(part, type) and part.__module__ == family.__name__ and not name.startswith("_")
+    }
 
 
 def _bound_forward(module: nn.Module) -> str | None:
