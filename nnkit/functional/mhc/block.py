@@ -7,10 +7,7 @@ from torch import Tensor
 
 from nnkit import _checks as check
 from nnkit._precision import compute_dtype
-from nnkit.functional.mhc.coefficients import (
-    check_mhc_coefficients,
-    mhc_coefficients,
-)
+from nnkit.functional.mhc.coefficients import check_mhc_coefficients, mhc_coefficients
 from nnkit.functional.mhc.post import mhc_post
 from nnkit.functional.mhc.pre_apply_mix import mhc_pre_apply_mix
 

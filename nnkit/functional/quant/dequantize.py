@@ -5,9 +5,7 @@ from torch import Tensor
 
 from nnkit import _checks as check
 from nnkit.functional._formats import from_e2m1, from_e8m0
-from nnkit.functional.quant.quantize import (
-    GROUP_SIZES,
-)
+from nnkit.functional.quant.quantize import GROUP_SIZES
 
 E8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 

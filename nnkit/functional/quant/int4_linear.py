@@ -7,10 +7,7 @@ from torch import Tensor
 
 from nnkit import _checks as check
 from nnkit._precision import compute_dtype
-from nnkit.functional.quant.int4_gemm import (
-    exact_product,
-    unpack_int4,
-)
+from nnkit.functional.quant.int4_gemm import exact_product, unpack_int4
 
 # A sum of products 127 · −8 stays in int32.
 MAX_LINEAR_WIDTH = 2**21

@@ -55,11 +55,7 @@ def check_topk(
 
 
 def require_valid_rows(
-    input: Tensor,
-    begin: Tensor | None,
-    end: Tensor | None,
-    offset: Tensor | None,
-    indices_type: torch.dtype,
+    input: Tensor, begin: Tensor | None, end: Tensor | None, offset: Tensor | None, indices_type: torch.dtype
 ) -> None:
     length = input.shape[-1]
     stop: Tensor | int = length
