@@ -5,6 +5,7 @@ import fcntl
 import functools
 import gc
 import importlib.util
+import math
 import os
 import sys
 import tempfile
@@ -137,6 +138,13 @@ def tilelang_backend(request):
 def poisoned_allocations():
     with trial.poisoned_allocations():
         yield
+
+
+@pytest.fixture
+def visible_allocations(monkeypatch):
+    """A dispatch mode then sees what each launcher allocates, in place of one custom op."""
+    monkeypatch.setattr("nnkit.ops._kernel.count_dispatch_modes", int)
+    monkeypatch.setattr(_signature, "CALLS_BEFORE_PLAN", math.inf)
 
 
 @pytest.fixture(autouse=True)

@@ -161,7 +161,7 @@ def live_bytes(compute):
 
 
 @pytest.mark.tilelang
-def test_rebuilt_streams_do_not_outlive_backward(backend, device):
+def test_rebuilt_streams_do_not_outlive_backward(backend, device, visible_allocations):
     layers = [nnkit.MHCBlock(nn.Identity(), 64, sinkhorn_iters=1, device=device) for _ in range(5)]
     stack, x = nnkit.MHCStack(layers, recompute=5).requires_grad_(False), torch.randn(4, 4, 64, device=device)
     layers[-1].scale.requires_grad_()
@@ -174,7 +174,7 @@ def test_rebuilt_streams_do_not_outlive_backward(backend, device):
     assert live_bytes(loss_after_backward) < x.nbytes
 
 
-def test_auto_recompute_halves_what_32_blocks_hold(backend, device):
+def test_auto_recompute_halves_what_32_blocks_hold(backend, device, visible_allocations):
     layers = [nnkit.MHCBlock(nn.Identity(), 256, sinkhorn_iters=1, device=device) for _ in range(32)]
     x = torch.randn(2, 4, 256, device=device, requires_grad=True)
     plain, auto = (live_bytes(lambda: nnkit.MHCStack(layers, recompute=each)(x)) for each in (None, "auto"))  # noqa: B023
