@@ -50,13 +50,15 @@ class TopKSampler(nn.Module):
         `positions` [...] in place of a generator, a row's draw does not depend on the other rows.
         """
         check.flag("return_logprobs", return_logprobs)
-        most = self.top_k if top_k is None or isinstance(top_k, Tensor) else top_k
+        per_row = top_k is not None and isinstance(top_k, Tensor)
+        most: Any = self.top_k if top_k is None or per_row else top_k
+        own_top_k: Any = top_k if per_row else None
         if most is not None:
             check.integer("top_k", most, low=-1)
         ids, logprobs = sample(
             logits,
             most if most is not None and most > 0 else None,
-            top_k if isinstance(top_k, Tensor) else None,
+            own_top_k,
             self.temperature if temperature is None else temperature,
             self.top_p if top_p is None else top_p,
             self.min_p if min_p is None else min_p,

@@ -61,15 +61,17 @@ def _backward(
     # In float16 a small gradient would underflow. The halves have no second derivative.
     split = tensor_cores and weight.dtype == torch.bfloat16 and not torch.is_grad_enabled()
     split = split and (torch.compiler.is_compiling() or tokens.numel() > _FEW_TOKENS)
-    grad = _halves(grad.reshape(-1, experts)) if split else grad.reshape(-1, experts)
+    flat = grad.ndim == 2
+    grad = grad if flat else grad.reshape(-1, experts)
+    grad = _halves(grad) if split else grad
     grad_x = grad_weight = None
     with no_autocast(grad.device):
         if wanted[0]:
-            grad_x = grad @ (torch.cat([weight, weight]) if split else weight.float())
-            grad_x = grad_x.to(x_dtype).view(*tokens, width)
+            grad_x = grad.mm(torch.cat([weight, weight]) if split else weight.float()).to(x_dtype)
+            grad_x = grad_x if flat else grad_x.view(*tokens, width)
         if kept_x is not None:
-            rows = kept_x.reshape(-1, width)
-            wide = _wide_product(grad.T, rows).view(2, experts, width).sum(0) if split else grad.T @ rows.float()
+            rows = kept_x if flat else kept_x.reshape(-1, width)
+            wide = _wide_product(grad.T, rows).view(2, experts, width).sum(0) if split else grad.T.mm(rows.float())
             grad_weight = wide.to(weight.dtype)
     return grad_x, grad_weight
 
