@@ -160,6 +160,10 @@ def machine_for(case, backend, device):
         def save_and_load(self, assign):
             subject = self.subject
             saved = through_a_file(subject.module.state_dict())
+            if device.type == "cuda":
+                # The kernels read only a pinned host table, and one that is assigned stays as it came.
+                pinned = {key: each.pin_memory() for key, each in saved.items() if each.is_cpu}
+                saved.update(pinned)
             subject.module = case.build(subject.settings, device="meta" if assign else device, dtype=subject.dtype)
             subject.module.load_state_dict(saved, assign=assign)
             for counts in counts_in(subject.state).values():
