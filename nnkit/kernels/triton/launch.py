@@ -20,8 +20,8 @@ from nnkit._signature import KNOWN, remember
 from nnkit._torch import EMPTY_STRIDED, are_function_modes_off, current_gpu, matmul_precision, raw_stream
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-# Calling a compiled kernel is not Triton's public API. On other versions, a plan goes through Triton's own launch.
-_TESTED = ("3.6.", "3.9.")
+# Calling a compiled kernel is not public API. On versions not tested on a GPU, plans go through Triton's own launch.
+_TESTED = ("3.6.",)
 _RUNTIME = triton.knobs.runtime
 _DIRECT = triton.__version__.startswith(_TESTED) and torch.version.hip is None and not _RUNTIME.interpret
 
