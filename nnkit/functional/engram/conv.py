@@ -82,7 +82,7 @@ def engram_conv(
     before = None if history is None else history.detach()
     earlier, after = look_back(normed, distances, 0, document_ids, before, last_document)
     taps = weight.flatten(0, 1).unbind(-1)
-    # Not conv1d, which cannot stop at a document's border.
+    # Not conv1d, which cannot stop at a document's end.
     total = earlier[0] * taps[0]
     for values, tap in zip(earlier[1:], taps[1:], strict=True):
         total = total + values * tap

@@ -31,7 +31,7 @@ def look_back(
 
     before = document_ids.new_zeros(values.shape[:-2]) if last_document is None else last_document
     ids = torch.cat([before.unsqueeze(-1), document_ids], -1)
-    # Counting the borders keeps apart two documents that have the same id.
+    # Counting the boundaries keeps apart two documents that have the same id.
     document = F.pad((ids[..., 1:] != ids[..., :-1]).cumsum(-1), (reach, 0)).unsqueeze(-1)
     shifted = [
         earlier.where(document.narrow(-2, reach - distance, length) == document[..., reach:, :], blank)
