@@ -70,4 +70,4 @@ _layouts: dict[tuple[type, ...], _Layout] = {}
 def _layout_of(kinds: tuple[type, ...]) -> _Layout:
     # A module may have a class of its own, which would keep its weights alive here.
     kinds = tuple(FunctionType if issubclass(kind, nn.Module) else kind for kind in kinds)
-    return _layouts.setdefault(kinds, _Layout(kinds))
+    return _layouts.get(kinds) or _layouts.setdefault(kinds, _Layout(kinds))

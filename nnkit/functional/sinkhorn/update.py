@@ -152,8 +152,8 @@ def sinkhorn_update(
 
     Returns a bool scalar: whether the gradient's rows have finite norms. If not, nothing has changed.
     """
-    check_rule(Rule(lr, momentum, nesterov, steps, tau, gamma, eps, weight_decay, rounding_seed))
-    check_update_tensors(weight, grad, momentum_buffer, rounding_seed)
+    settings = (lr, momentum, nesterov, steps, tau, gamma, eps, weight_decay, rounding_seed)
+    check_sinkhorn_update(weight, grad, momentum_buffer, *settings)
     finite, rounding_seed = row_norms(grad).sum() < math.inf, seed_or_checksum(rounding_seed, weight, grad)
     direction = advance(grad, momentum_buffer, momentum, nesterov, finite)
     row_norm = row_norms(direction)
