@@ -19,7 +19,7 @@ from nnkit.modules.ngram_hash import NgramHash
 from nnkit.modules.router import Router, Routing
 from nnkit.modules.sampler import TopKSampler
 from nnkit.modules.token_map import compressed_token_map
-from nnkit.optim import SinkhornOptimizer, clip_grad_norm_, split_parameters
+from nnkit.optim import HybridOptimizer, Muon, SinkhornOptimizer, clip_grad_norm_, split_parameters
 
 _pickled_paths.register()
 
@@ -29,12 +29,14 @@ __all__ = [
     "EngramGate",
     "ExpertLoad",
     "Experts",
+    "HybridOptimizer",
     "Int4Linear",
     "MHCBlock",
     "MHCExpand",
     "MHCHead",
     "MHCStack",
     "MoE",
+    "Muon",
     "NgramHash",
     "Router",
     "Routing",

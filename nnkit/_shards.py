@@ -21,6 +21,14 @@ def split_dims(tensor: Any) -> tuple[int, ...]:
     return tuple(dim for dim, placement in enumerate(tensor.placements) if not placement.is_replicate())
 
 
+def shard_number(tensor: Any) -> int:
+    """Equal on the ranks that hold the same part, and on no others."""
+    shard = 0
+    for dim in split_dims(tensor) if is_distributed(tensor) else ():
+        shard = shard * tensor.device_mesh.size(dim) + tensor.device_mesh.get_local_rank(dim)
+    return shard
+
+
 def first_row(tensor: Any) -> int:
     """Where this rank's rows begin. DTensor deals them out as `torch.chunk` does, so late ranks may get none."""
     start, count = 0, tensor.shape[0]
@@ -31,17 +39,19 @@ def first_row(tensor: Any) -> int:
     return start
 
 
-def from_local(local: Tensor, mesh: Any, placements: Any, rows: int) -> Tensor:
-    """The DTensor of `rows` rows of which `local` is this rank's part."""
+def from_local(local: Tensor, mesh: Any, placements: Any, shape: torch.Size) -> Tensor:
+    """The DTensor of this shape of which `local` is this rank's part."""
     from torch.distributed.tensor import DTensor
 
-    whole = torch.empty(rows, *local.shape[1:], device="meta")
+    whole = torch.empty(shape, device="meta")
     return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
 
 
 def rows_like(local: Tensor, tensor: Any) -> Tensor:
-    """`local`, which has an entry for each of this rank's rows of `tensor`, laid out as that is."""
-    return from_local(local, tensor.device_mesh, tensor.placements, len(tensor)) if is_distributed(tensor) else local
+    """`local`, which has an entry for each of this rank's rows or values of `tensor`, laid out as that is."""
+    if not is_distributed(tensor):
+        return local
+    return from_local(local, tensor.device_mesh, tensor.placements, tensor.shape[: local.ndim])
 
 
 def laid_out_like(whole: Tensor, tensor: Any) -> Tensor:
@@ -75,8 +85,5 @@ def normal_(tensor: Any, std: float) -> None:
     if not (is_distributed(tensor) and tensor.is_cpu):
         nn.init.normal_(tensor, std=std)
         return
-    shard = 0
-    for dim in split_dims(tensor):
-        shard = shard * tensor.device_mesh.size(dim) + tensor.device_mesh.get_local_rank(dim)
-    generator = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")) + shard)
+    generator = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")) + shard_number(tensor))
     nn.init.normal_(local_part(tensor), std=std, generator=generator)

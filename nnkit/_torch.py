@@ -22,6 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 assert_async = torch._assert_async
 # One launch for a list of tensors.
 foreach_add_, foreach_copy_, foreach_zero_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_zero_
+foreach_div_, foreach_norm = torch._foreach_div_, torch._foreach_norm
 # The public `indices` and `values` refuse a sparse tensor that is not coalesced.
 sparse_indices, sparse_values, sparse_count = Tensor._indices, Tensor._values, Tensor._nnz
 # In torch 2.11, `torch.sparse_coo_tensor` warns even with `check_invariants=False`.
@@ -66,6 +67,11 @@ def is_transformed() -> bool:
 def is_exporting() -> bool:
     # In torch 2.11, torch.compile takes `torch.compiler.is_exporting()` to be true too.
     return torch.compiler._is_exporting_flag
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded. Asking torch alone would start CUDA, or fail without it."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def in_backward() -> bool:
@@ -124,6 +130,15 @@ def process_groups(wrapper: nn.Module | None) -> tuple[Any, ...]:
     """A data-parallel wrapper's process groups. FullyShardedDataParallel has a second one when it is hybrid."""
     groups = (getattr(wrapper, name, None) for name in ("process_group", "_inter_node_pg"))
     return tuple(group for group in groups if group is not None)
+
+
+class TakesLossScale:
+    """An optimizer that GradScaler hands `grad_scale` and `found_inf`, instead of waiting to learn of an overflow."""
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # Lightning would refuse `gradient_clip_val`. Told no, it unscales first, which such a step takes too.
+        return not is_called_from("_optimizer_handles_unscaling")
 
 
 # The name under which FullyShardedDataParallel adds a model as its child.

@@ -163,7 +163,7 @@ def _split_rows(owners: list[nn.Module], mesh: DeviceMesh) -> set[nn.Parameter]:
             share = -(-len(whole) // mesh.size(last))
             local = whole.detach()[share * mesh.get_local_rank(last) :][:share]
             local = local.to("meta" if whole.is_meta else mesh.device_type, copy=True).contiguous()
-            part = from_local(local, mesh, placements, len(whole))
+            part = from_local(local, mesh, placements, whole.shape)
             parts[key] = nn.Parameter(part, whole.requires_grad) if isinstance(whole, nn.Parameter) else part
         setattr(owner, name, parts[key])
     return {part for part in parts.values() if isinstance(part, nn.Parameter)}

@@ -17,6 +17,7 @@ from nnkit.functional.moe.experts import moe_experts
 from nnkit.functional.moe.moe_topk_gate import moe_topk_gate
 from nnkit.functional.moe.normalize_weight import normalize_weight
 from nnkit.functional.moe.topk_gate import topk_gate
+from nnkit.functional.muon.orthogonalize import orthogonalize
 from nnkit.functional.quant.dequantize import dequantize
 from nnkit.functional.quant.int4_gemm import int4_gemm, pack_int4, unpack_int4
 from nnkit.functional.quant.quantize import quantize, silu_and_mul_quant
@@ -44,6 +45,7 @@ __all__ = [
     "moe_experts",
     "moe_topk_gate",
     "normalize_weight",
+    "orthogonalize",
     "pack_int4",
     "quantize",
     "scaled_silu_and_mul",

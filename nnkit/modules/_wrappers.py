@@ -21,6 +21,14 @@ from nnkit.modules._layer import Layer
 _PIECE = 2**26
 
 _wrapper_of: weakref.WeakKeyDictionary[Layer, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
+# A dict, because the ranks must list them in the same order.
+_replicating: weakref.WeakKeyDictionary[DistributedDataParallel, None] = weakref.WeakKeyDictionary()
+
+
+def replicating_wrappers() -> list[DistributedDataParallel]:
+    """Every DistributedDataParallel that has several ranks, oldest first."""
+    alive = _replicating if _replicating and torch.distributed.is_initialized() else ()
+    return [wrapper for wrapper in alive if wrapper.process_group.size() > 1]
 
 
 def data_parallel_groups(layer: Layer) -> tuple[Any, ...]:
@@ -78,6 +86,7 @@ def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         note_wrapper(parent, child)
     elif isinstance(parent, DistributedDataParallel):
         note_wrapper(parent, child)
+        _replicating[parent] = None
         _share_constants(parent, child)
     elif isinstance(parent, AveragedModel) and _constants(child):
         vars(parent)["update_parameters"] = functools.partial(_update_average, parent)

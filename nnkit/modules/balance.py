@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -71,6 +72,13 @@ def balance_experts(
             note_wrapper(module, module.module)
     if not routers:
         raise ValueError(f"model: expected it to hold a Router, got a {type(model).__name__} without one")
+    return balance_routers(routers, rate, group)
+
+
+def balance_routers(
+    routers: dict[str, Router], rate: float, group: Any, finite: Tensor | None = None, still: Container[Router] = ()
+) -> dict[str, ExpertLoad]:
+    """`balance_experts`. The routers in `still` are only measured, as all are if the bool scalar `finite` is False."""
     for ranks, members in _by_ranks(list(routers.values()), group).items():
         _sum_counts(members, ranks)
 
@@ -84,10 +92,12 @@ def balance_experts(
         pending = [routers[name].expert_counts.data for name in names]
         counts = torch.stack(pending)
         foreach_zero_(pending)
-        biases, directions = [], []
-        for name, own, direction in zip(names, counts, bias_direction(counts).float(), strict=True):
+        biases, directions, signs = [], [], bias_direction(counts).float()
+        if finite is not None:
+            signs *= finite.to(signs.device)
+        for name, own, direction in zip(names, counts, signs, strict=True):
             loads[name] = ExpertLoad(own)
-            if (bias := routers[name].e_score_correction_bias) is not None:
+            if (bias := routers[name].e_score_correction_bias) is not None and routers[name] not in still:
                 if bias.itemsize < 4:
                     # Some loaders and wrappers cast buffers themselves, and a step would round away.
                     bias = routers[name].e_score_correction_bias = bias.float()
@@ -110,7 +120,7 @@ def _by_ranks(routers: list[Router], group: Any) -> dict[Any, list[Router]]:
     dist = torch.distributed
     if found.pop((), None) and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         message = "balance_experts counts this rank's tokens alone, as it knows no wrapper around a router: pass group="
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        warnings.warn(message, RuntimeWarning, stacklevel=5)
     return found
 
 

@@ -21,6 +21,7 @@ from nnkit.ops.moe.experts import moe_experts
 from nnkit.ops.moe.moe_topk_gate import moe_topk_gate
 from nnkit.ops.moe.normalize_weight import normalize_weight
 from nnkit.ops.moe.topk_gate import topk_gate
+from nnkit.ops.muon.orthogonalize import orthogonalize
 from nnkit.ops.quant.dequantize import dequantize
 from nnkit.ops.quant.int4_gemm import int4_gemm
 from nnkit.ops.quant.quantize import quantize, silu_and_mul_quant

@@ -1,4 +1,4 @@
-"""SinkhornOptimizer's state dict: what it holds beyond torch's, and how one is checked and read."""
+"""An optimizer's state dict: what it holds beyond torch's, and how one is checked and read."""
 
 import io
 from typing import Any
@@ -10,7 +10,9 @@ from torch import Tensor
 from nnkit import _checks as check
 from nnkit._shards import first_row, is_distributed, local_part
 from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES
+from nnkit.optim._adamw_steps import MOMENTS
 from nnkit.optim._sharded import copy_for
+from nnkit.optim._steps import rule_of
 
 # Version 1 had no lazy decay. Version 2 saved `momentum_dtype` as a torch.dtype.
 FORMAT_VERSION = 3
@@ -40,12 +42,15 @@ def saved_group(group: dict[str, Any], states: dict[int, dict[str, Tensor]]) -> 
     fields can get no key of their own there. A copy of them is packed with the name of the momentum's dtype instead,
     as bytes, which it stores whole. It may hand the tables back in another order, so each copy bears checksums.
     """
+    group = group | python_numbers(group) | {"format_version": FORMAT_VERSION}
+    if rule_of(group) == "adamw":
+        return group
     packed: str | bytes = _DTYPE_NAMES[group["momentum_dtype"]]
     own = [states[key] for key in group["params"] if "row_decay" in states.get(key, ())]
     if lazy := [(_checksums(each["momentum_buffer"]), {field: each[field] for field in _LAZY_FIELDS}) for each in own]:
         torch.save((packed, lazy), file := io.BytesIO())
         packed = file.getvalue()
-    return group | python_numbers(group) | {"momentum_dtype": packed, "format_version": FORMAT_VERSION}
+    return group | {"momentum_dtype": packed}
 
 
 def loaded_groups(groups: list[dict[str, Any]], saved: dict[str, Any]) -> tuple[list[dict[str, Any]], list[_Packed]]:
@@ -54,14 +59,18 @@ def loaded_groups(groups: list[dict[str, Any]], saved: dict[str, Any]) -> tuple[
     if not versions or not versions <= set(range(1, FORMAT_VERSION + 1)):
         found = "none, so another optimizer saved it" if None in versions else ", ".join(map(str, versions))
         raise ValueError(f"state_dict: expected a format version up to {FORMAT_VERSION}, got {found}")
+    rules, saved_rules = ([rule_of(group) for group in each] for each in (groups, saved["param_groups"]))
     sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved["param_groups"]))
     if sizes != saved_sizes:
         raise ValueError(f"state_dict: expected groups of {sizes} parameters, got {saved_sizes}")
+    if rules != saved_rules:
+        raise ValueError(f"state_dict: expected groups with the rules {rules}, got {saved_rules}")
     loaded, packed = [], []
     for group in saved["param_groups"]:
-        dtype, lazy = _unpacked(group)
-        loaded.append(group | python_numbers(group) | {"momentum_dtype": dtype, "format_version": FORMAT_VERSION})
-        packed += lazy
+        loaded.append(group | python_numbers(group) | {"format_version": FORMAT_VERSION})
+        if rule_of(group) != "adamw":
+            loaded[-1]["momentum_dtype"], lazy = _unpacked(group)
+            packed += lazy
     return loaded, packed
 
 
@@ -73,8 +82,9 @@ def loaded_state(
     for group, theirs in zip(groups, saved["param_groups"], strict=True):
         for param, key in zip(group["params"], theirs["params"], strict=True):
             if state := saved["state"].get(key):
-                name = f"state_dict, parameter {key}"
-                loaded[param] = _copied(name, state, param, current.get(param, {}), packed)
+                own, rule = (f"state_dict, parameter {key}", state, param, current.get(param, {})), rule_of(group)
+                lazy = packed if rule == "sinkhorn" else []
+                loaded[param] = _copied_moments(*own) if rule == "adamw" else _copied(*own, lazy)
     return loaded
 
 
@@ -112,9 +122,25 @@ def _copied(
     lazy = _LAZY_FIELDS if state.keys() & _LAZY_FIELDS else ()
     for field in lazy:
         check.tensor(f"{name}, {field}", state.get(field), param.shape[:1], dtypes=check.WIDE_FLOATS)
-    # torch.distributed.checkpoint fills a shard's own buffer, which a copy would double.
-    buffer = state["momentum_buffer"]
-    if not is_distributed(param) or buffer is not current.get("momentum_buffer"):
-        buffer = copy_for(param, buffer, name)
-    copied = {"momentum_buffer": buffer, "step": state["step"].to(param.device, copy=True)}
-    return copied | {field: copy_for(param, state[field], name) for field in lazy}
+    return _copies(name, state, param, current, ("momentum_buffer", "step", *lazy))
+
+
+def _copied_moments(name: str, state: Any, param: Tensor, current: dict[str, Tensor]) -> dict[str, Tensor]:
+    for field in MOMENTS:
+        check.tensor(f"{name}, {field}", state.get(field), param.shape, dtypes=check.WIDE_FLOATS)
+    check.tensor(f"{name}, step", state.get("step"), (), dtypes=(torch.float32,))
+    return _copies(name, state, param, current, ("step", *MOMENTS))
+
+
+def _copies(
+    name: str, state: Any, param: Tensor, current: dict[str, Tensor], fields: tuple[str, ...]
+) -> dict[str, Tensor]:
+    copied = {}
+    for field in fields:
+        if field == "step":
+            copied[field] = state[field].to(param.device, copy=True)
+        else:
+            # torch.distributed.checkpoint fills a shard's own tensors, which a copy would double.
+            is_own = is_distributed(param) and state[field] is current.get(field)
+            copied[field] = state[field] if is_own else copy_for(param, state[field], name)
+    return copied

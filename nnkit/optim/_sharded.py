@@ -8,9 +8,10 @@ import functools
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from nnkit._shards import first_row, is_distributed, local_part, rows_like, split_dims, sum_over
+from nnkit._shards import first_row, is_distributed, laid_out_like, local_part, rows_like, split_dims, sum_over
 from nnkit._torch import sparse_indices, sparse_values
 from nnkit.functional.engram.lookup import sparse_tensor
 from nnkit.ops.engram.sparse_rows import has_sparse_rows
@@ -18,7 +19,7 @@ from nnkit.ops.sinkhorn.update import RowShard
 
 
 def check_layout(name: str, param: Any) -> None:
-    if is_distributed(param) and not all(each.is_replicate() or each.is_shard(0) for each in param.placements):
+    if is_distributed(param) and not _is_by_rows(param):
         raise ValueError(f"{name}: expected a DTensor that is split by rows or replicated, got {param.placements}")
 
 
@@ -47,44 +48,55 @@ def local_gradient(param: Any) -> Tensor:
 
 def check_gradient(param: Any) -> None:
     """Check this rank's part of a DTensor's gradient. For a sparse one this waits for the device."""
-    grad, start, rows = param.grad, first_row(param), len(local_part(param))
+    if is_distributed(grad := param.grad) and not grad.is_sparse:
+        return
     if not is_distributed(grad) and not has_sparse_rows(grad):
         raise TypeError("grad: expected a DTensor or sparse rows for a DTensor, got a plain tensor")
-    if grad.is_sparse and len(foreign := (ids := sparse_indices(grad))[(ids < start) | (ids >= start + rows)]):
+    start, rows = first_row(param), len(local_part(param))
+    if len(foreign := (ids := sparse_indices(grad))[(ids < start) | (ids >= start + rows)]):
         raise ValueError(f"grad: expected only this rank's {rows} rows from {start} on, got row {foreign[0]}")
 
 
-def vote(params: list[Any], finite: Tensor, fault: Exception | None) -> list[tuple[int, list[int]]]:
+def vote(params: list[Any], fault: Exception | None) -> list[tuple[int, list[int]]]:
     """Each mesh's size and the sums of its ranks' votes. A rank that fails votes too, or the others would wait."""
     by_mesh: dict[Any, list[bool]] = {}
     for param in filter(is_distributed, params):
         by_mesh.setdefault(param.device_mesh, []).append(param.grad is not None)
     results = []
     for mesh, has_grad in by_mesh.items():
-        votes = [isinstance(fault, torch.OutOfMemoryError), fault is not None, not finite, *has_grad]
-        results.append((mesh.size(), sum_over(torch.tensor(votes, dtype=torch.int32, device="cpu"), mesh).tolist()))
+        votes = [isinstance(fault, torch.OutOfMemoryError), fault is not None, *has_grad]
+        # Votes that can travel between the hosts do not wait for the devices.
+        on_hosts = all("cpu:" in dist.get_backend_config(group) for group in mesh.get_all_groups())
+        sums = torch.tensor(votes, dtype=torch.int32, device="cpu" if on_hosts else mesh.device_type)
+        for group in mesh.get_all_groups():
+            dist.all_reduce(sums, group=group)
+        results.append((mesh.size(), sums.tolist()))
     return results
 
 
-def agree(params: list[Any], finite: Tensor) -> Tensor:
-    """Whether the gradients are `finite` on every rank. It raises if another rank cannot step."""
-    for size, (out_of_memory, refusals, not_finite, *holders) in vote(params, finite, None):
+def agree(params: list[Any]) -> None:
+    """Raise if another rank cannot step."""
+    for size, (out_of_memory, refusals, *holders) in vote(params, None):
         if out_of_memory:
             raise torch.OutOfMemoryError("another rank has no memory for its step")
         if refusals:
             raise ValueError("grad: expected one that every rank can apply, got a refusal from another rank")
         if uneven := set(holders) - {0, size}:
             raise ValueError(f"grad: expected one on all {size} ranks or on none, got one on {min(uneven)}")
-        if not_finite:
-            finite = torch.zeros_like(finite)
-    return finite
+
+
+def on_all_ranks(holds: Tensor, params: list[Any]) -> Tensor:
+    """Whether a bool scalar is True on every rank of the parameters' meshes."""
+    for mesh in dict.fromkeys(param.device_mesh for param in filter(is_distributed, params)):
+        holds = sum_over((~holds).int(), mesh) == 0
+    return holds
 
 
 def copy_for(param: Any, saved: Any, name: str) -> Tensor:
-    """A copy of state that has an entry for each row, on the parameter's device and laid out as that is."""
+    """A copy of state that has an entry for each row or value, on the parameter's device and laid out as that is."""
     own = local_part(param)
     if not is_distributed(saved):
-        local = saved.narrow(0, first_row(param), len(own))
+        local = _own_part(saved, param)
     elif is_distributed(param) and saved.placements == param.placements and saved.device_mesh == param.device_mesh:
         local = local_part(saved)
     else:
@@ -92,4 +104,17 @@ def copy_for(param: Any, saved: Any, name: str) -> Tensor:
             f"{name}: expected whole tensors or the parameter's layout, got {saved.placements} on {saved.device_mesh}. "
             "torch.distributed.checkpoint loads into another layout"
         )
-    return rows_like(local.to(own.device, copy=True), param)
+    return rows_like(local.to(own.device, copy=True, memory_format=torch.contiguous_format), param)
+
+
+def _own_part(whole: Tensor, param: Any) -> Tensor:
+    if not is_distributed(param) or not split_dims(param):
+        return whole
+    if _is_by_rows(param):
+        # It stays where it is, as the whole may not fit on the device.
+        return whole.narrow(0, first_row(param), len(local_part(param)))
+    return local_part(laid_out_like(whole, param))
+
+
+def _is_by_rows(param: Any) -> bool:
+    return all(each.is_replicate() or each.is_shard(0) for each in param.placements)

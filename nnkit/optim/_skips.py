@@ -32,7 +32,7 @@ class Skips:
         self._counts.add_(skipped)[1].mul_(skipped)
         self._arrived.copy_(self._counts, non_blocking=self._counts.device.type == "cuda")
 
-    def report(self, optimizer: str) -> None:
+    def report(self, optimizer: str, warn: bool) -> None:
         total, in_a_row = self._arrived.tolist()
         # What has been raised does not count again, so a caller that has mended the cause can go on.
         if min(in_a_row, total - self._raised) >= MAX_IN_A_ROW:
@@ -41,8 +41,8 @@ class Skips:
                 f"{optimizer} has skipped the last {in_a_row} steps, because their gradients were not finite. "
                 "Its parameters and state are those of the last good step"
             )
-        if total > self._reported:
-            self._reported = total
+        is_news, self._reported = total > self._reported, total
+        if is_news and warn:
             message = f"{optimizer} skipped a step whose gradient was not finite ({total} so far)"
             # Past `step` and torch's wrapper of it.
             warnings.warn(message, RuntimeWarning, stacklevel=4)

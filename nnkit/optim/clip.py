@@ -1,6 +1,7 @@
 """Gradient clipping that takes sparse and sharded gradients too."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn import utils
 
 from nnkit._precision import compute_dtype
 from nnkit._shards import is_distributed, local_part, split_dims, sum_over
-from nnkit._torch import sparse_count
+from nnkit._torch import foreach_norm, sparse_count
 from nnkit.functional.engram.lookup import sparse_tensor
 from nnkit.ops.engram.lookup import row_backend
 from nnkit.ops.engram.sparse_rows import check_sparse_rows, has_sparse_rows, merge_rows
@@ -47,15 +48,10 @@ def clip_grad_norm_(
     merged = {param: _merged(param.grad) for param in params if param.grad.is_sparse and sparse_count(param.grad)}
     values = dense | {param: sums for param, (_, sums) in merged.items()}
 
-    layouts: dict[tuple[Any, tuple[int, ...]], list[Tensor]] = {}
-    for param in filter(is_distributed, params):
-        layouts.setdefault((param.device_mesh, split_dims(param)), []).append(param)
-    parts = [value for param, value in values.items() if not is_distributed(param)]
-    for (mesh, dims), members in layouts.items():
-        own = [values[param] for param in members if param in values and values[param].numel()]
-        norm = utils.get_total_norm(own, norm_type, foreach=foreach).to(members[0].device, compute_dtype(*members))
-        parts.append(_norm_over(norm, norm_type, mesh, dims))
-    total = utils.get_total_norm(parts, norm_type, error_if_nonfinite, foreach)
+    total = joint_norm(params, values, norm_type, functools.partial(utils.get_total_norm, foreach=foreach))
+    if error_if_nonfinite:
+        # torch words the error.
+        utils.get_total_norm(total, norm_type, error_if_nonfinite=True)
 
     utils.clip_grads_with_norm_([param for param in dense if not is_distributed(param)], max_norm, total, foreach)
     shards = [value for param, value in dense.items() if is_distributed(param)]
@@ -66,11 +62,35 @@ def clip_grad_norm_(
         for param, (indices, sums) in merged.items():
             sums *= factor.to(sums.device)
             param.grad.copy_(sparse_tensor(indices, sums.to(param.grad.dtype), param.shape, coalesced=True))
-    if not layouts:
+    if not any(map(is_distributed, params)):
         return total
     from torch.distributed.tensor import DTensor
 
-    return DTensor.from_local(total, next(iter(layouts))[0])
+    return DTensor.from_local(total, next(filter(is_distributed, params)).device_mesh)
+
+
+def joint_norm(
+    params: list[Any], values: dict[Any, Tensor], order: float, norm_of: Callable[[list[Tensor], float], Tensor]
+) -> Tensor:
+    """The norm of all ranks' `values`, which stand for their parts of the parameters' gradients."""
+    layouts: dict[tuple[Any, tuple[int, ...]], list[Tensor]] = {}
+    for param in filter(is_distributed, params):
+        layouts.setdefault((param.device_mesh, split_dims(param)), []).append(param)
+    parts = [value for param, value in values.items() if not is_distributed(param) and value.numel()]
+    for (mesh, dims), members in layouts.items():
+        own = [values[param] for param in members if param in values and values[param].numel()]
+        parts.append(_norm_over(norm_of(own, order).to(members[0].device, compute_dtype(*members)), order, mesh, dims))
+    return norm_of(parts, order)
+
+
+def norm_in_float32(tensors: list[Tensor], order: float) -> Tensor:
+    """Their joint norm, on an accelerator if any is. torch's has their dtype, in which it may overflow."""
+    alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        alike.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    device = next((device for device, _ in alike if device.type != "cpu"), torch.device("cpu"))
+    norms = [torch.stack(foreach_norm(each, order, compute_dtype(each[0]))).to(device) for each in alike.values()]
+    return torch.linalg.vector_norm(torch.cat(norms), order) if norms else torch.zeros((), device=device)
 
 
 def _norm_over(norm: Tensor, norm_type: float, mesh: Any, dims: tuple[int, ...]) -> Tensor:

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import nnkit
-from nnkit.optim import _table_step
+from nnkit.optim import _table_steps
 from tests.distributed.common import Model, assert_close, optimizers_for, train, whole_state
 from tests.distributed.launch import cases
 
@@ -64,7 +64,7 @@ def scenario_training_continues_from_a_checkpoint(folder, case):
 def scenario_a_template_needs_no_scratch_and_is_filled_in_place(folder):
     run = build(0, alone=False)
     before, optimizer = copy.deepcopy(whole_state(run[0])), run[1][0]
-    with mock.patch.object(_table_step, "dense_update", wraps=_table_step.dense_update) as update:
+    with mock.patch.object(_table_steps, "dense_update", wraps=_table_steps.dense_update) as update:
         state = state_of(run)
     assert [len(call.args[0]) for call in update.call_args_list] == [0, 0, 0]
     assert_close(whole_state(run[0]), before, 0)

@@ -120,7 +120,7 @@ def scenario_one_ranks_faulty_gradient_stops_all(folder, case):
         if case == "no_memory":
             stack.enter_context(pytest.raises(torch.OutOfMemoryError))
             fault = torch.OutOfMemoryError if dist.get_rank() == 1 else None
-            stack.enter_context(mock.patch("nnkit.optim.sinkhorn._reserve_scratch", side_effect=fault))
+            stack.enter_context(mock.patch("nnkit.optim._base._reserve_scratch", side_effect=fault))
         elif not skips:
             stack.enter_context(pytest.raises(ValueError, match="grad: expected"))
         optimizer.step()

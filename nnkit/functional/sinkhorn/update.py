@@ -36,11 +36,15 @@ class Rule(NamedTuple):
         return cls._make([*(group[name] for name in cls._fields[:-1]), rounding_seed])
 
 
-def check_rule(rule: Rule) -> None:
-    if isinstance(rule.lr, Tensor):
-        check.tensor("lr", rule.lr, (1,) * rule.lr.ndim)
+def check_rate(lr: float | Tensor) -> None:
+    if isinstance(lr, Tensor):
+        check.tensor("lr", lr, (1,) * lr.ndim)
     else:
-        check.number("lr", rule.lr)
+        check.number("lr", lr)
+
+
+def check_rule(rule: Rule) -> None:
+    check_rate(rule.lr)
     check.number("momentum", rule.momentum, high=1.0, open_high=True)
     check.flag("nesterov", rule.nesterov)
     check.integer("steps", rule.steps)

@@ -22,7 +22,7 @@ from nnkit.kernels.triton.moe.experts_operands import (
     store_rows,
 )
 from nnkit.kernels.triton.moe.experts_sort import Order
-from nnkit.kernels.triton.moe.experts_tiles import ProductTile
+from nnkit.kernels.triton.product_tiles import ProductTile
 from nnkit.kernels.triton.tiles import cdiv
 
 # Rows per step of the epilogue.

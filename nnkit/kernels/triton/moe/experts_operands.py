@@ -9,9 +9,8 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import INTERPRETED, narrow
-from nnkit.kernels.triton.moe.experts_tiles import ProductTile
-from nnkit.kernels.triton.product_tiles import element_type, tile_at
+from nnkit.kernels.triton.device import narrow
+from nnkit.kernels.triton.product_tiles import ProductTile, add_product, element_type, tile_at
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -99,16 +98,6 @@ def store_rows(
     else:
         outer, end, row = to_ragged_indices(span[1], span[2], 0)
         target.store([outer, end, row, start], tl.reshape(tile, (1, 1, tile.shape[0], tile.shape[1])))
-
-
-@triton.jit
-def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """total + left @ right, in left's dtype."""
-    if right.dtype != left.dtype:
-        right = narrow(right.to(tl.float32), left.dtype)
-    if INTERPRETED:
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision=PRECISION)
 
 
 @triton.jit

@@ -5,10 +5,9 @@ from torch import Tensor
 import triton.language as tl
 from nnkit.kernels.triton.device import loop_bound, narrow, store
 from nnkit.kernels.triton.launch import jit_kernel
-from nnkit.kernels.triton.moe.experts_operands import add_product, load_rows, load_span, rows_operand, span_rows
+from nnkit.kernels.triton.moe.experts_operands import load_rows, load_span, rows_operand, span_rows
 from nnkit.kernels.triton.moe.experts_sort import Order
-from nnkit.kernels.triton.moe.experts_tiles import ProductTile
-from nnkit.kernels.triton.product_tiles import own_turns, pieces_of, tile_at
+from nnkit.kernels.triton.product_tiles import ProductTile, add_product, own_turns, pieces_of, tile_at
 from nnkit.kernels.triton.tiles import cdiv
 from triton.tools.tensor_descriptor import TensorDescriptor
 

@@ -1,48 +1,12 @@
 """Launch settings of the experts' products."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from nnkit.kernels.triton.tiles import FUSING, hardware, power_of_two
-
-
-class ProductTile(NamedTuple):
-    """A program multiplies [rows, depth] by [depth, columns] in each step."""
-
-    rows: int
-    columns: int
-    depth: int
-    warps: int = 4
-    stages: int = 3
-    # Neighbouring programs take this many row tiles at the same columns, and share the other operand in L2.
-    group: int = 1
-    # Operands and results that lie in sorted rows go through Hopper's copy engine.
-    tma: bool = False
-    # For the products with a plain epilogue: one program per multiprocessor takes turns over the tiles, and loads
-    # its next while it stores. It stores the columns in `pieces`, so that both fit in shared memory.
-    persistent: bool = False
-    pieces: int = 1
-
-    def options(self, operand: Tensor) -> dict[str, Any]:
-        tf32 = operand.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return {
-            "ROWS": self.rows,
-            "COLUMNS": self.columns,
-            "DEPTH": self.depth,
-            "PRECISION": "tf32" if tf32 and hardware(operand.device).has_tf32 else "ieee",
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-            **FUSING,
-        }
-
-    def turn_options(self, operand: Tensor) -> dict[str, Any]:
-        return self.options(operand) | {"GROUP": self.group, "PERSISTENT": self.persistent, "PIECES": self.pieces}
-
-    def grid(self, tiles: int, device: torch.device) -> tuple[int]:
-        return (min(tiles, hardware(device).multiprocessors) if self.persistent else tiles,)
+from nnkit.kernels.triton.product_tiles import ProductTile
+from nnkit.kernels.triton.tiles import hardware, power_of_two
 
 
 class Tiles(NamedTuple):

@@ -10,8 +10,8 @@ from nnkit.kernels.triton.device import load, narrow_for_reuse, quick_sigmoid
 from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.moe.experts_operands import multiply, own_span, span_rows, store_rows, store_span
 from nnkit.kernels.triton.moe.experts_sort import Order, load_experts
-from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS, ProductTile
-from nnkit.kernels.triton.product_tiles import halves
+from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS
+from nnkit.kernels.triton.product_tiles import ProductTile, halves
 from nnkit.kernels.triton.tiles import cdiv, power_of_two
 
 

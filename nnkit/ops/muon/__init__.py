@@ -1,0 +1,1 @@
+"""Muon's step. None of its ops is differentiable."""

@@ -1,0 +1,49 @@
+"""The passes before and after `orthogonalize`, on any backend."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnkit.functional.muon import update as eager
+from nnkit.ops._kernel import kernel
+
+
+@kernel(mutates=("buffer", "direction"))
+def advance(
+    grad: Tensor, buffer: Tensor, direction: Tensor, finite: Tensor, factor: Tensor | None, beta: float, nesterov: bool
+) -> None:
+    """As its definition."""
+
+
+@kernel(mutates=("weight",))
+def descend(
+    update: Tensor,
+    weight: Tensor,
+    rate: Tensor,
+    alpha: float,
+    weight_decay: float,
+    rounding_seed: Tensor | None,
+    first_row: int,
+) -> None:
+    """As its definition."""
+
+
+def advance_rows(backend: str, *arguments: Any) -> None:
+    if backend == "eager":
+        eager.advance(*arguments)
+    else:
+        advance(backend, *arguments)
+
+
+def descend_rows(backend: str, *arguments: Any) -> None:
+    if backend == "eager":
+        eager.descend(*arguments)
+    else:
+        descend(backend, *arguments)
+
+
+def pass_scratch(backend: str, device: torch.device, dtype: torch.dtype, width: int, rows: int = 2**62) -> int:
+    """A bound on the bytes that either pass takes over so many rows. The eager rounding noise is hashed in int64."""
+    values = min(rows, eager.piece_rows(device, width)) * width
+    return 15 * max(dtype.itemsize, 4) * values if backend == "eager" else 0

@@ -1,0 +1,176 @@
+"""What nnkit's optimizers share: a step that updates every parameter or none, and state that loads as it was saved."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from nnkit._torch import is_capturing
+from nnkit.optim import _saved as saved_format
+from nnkit.optim import _sharded as sharded
+from nnkit.optim._adamw_steps import AdamWSteps
+from nnkit.optim._matrix_steps import MatrixSteps
+from nnkit.optim._replicas import Replicas
+from nnkit.optim._skips import Skips
+from nnkit.optim._steps import Entry, Steps, rule_of
+from nnkit.optim._table_steps import TableSteps, settle_momentum
+from nnkit.optim.clip import joint_norm, norm_in_float32
+
+RULES: dict[str, type[Steps]] = {"muon": MatrixSteps, "sinkhorn": TableSteps, "adamw": AdamWSteps}
+# On an accelerator, tensors of up to 1 MiB come from a pool of their own.
+_SMALL_POOL = (2**20,) * 8
+
+
+class Optimizer(torch.optim.Optimizer):
+    """Each group follows one of `RULES`."""
+
+    # The order of the gradients' norm. This one tells whether they are finite, and cannot overflow.
+    _norm_order: ClassVar[float] = math.inf
+    # The attributes that a pickle keeps, beside torch's.
+    _kept: ClassVar[tuple[str, ...]] = ("_replicas",)
+
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], group: Any = None) -> None:
+        self._skips, self._replicas = Skips(), Replicas(group)
+        # Kept in the groups, because tools that rebuild a state dict drop unknown top-level keys.
+        super().__init__(params, defaults | {"format_version": saved_format.FORMAT_VERSION})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in self._kept}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # torch calls this when it loads a state dict too.
+        vars(self).setdefault("_skips", Skips())
+        vars(self).setdefault("_replicas", Replicas(None))
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """How many steps this object has skipped, as an int64 scalar. Only reading it waits for the device."""
+        return self._skips.total
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        try:
+            check_group(self.param_groups[-1])
+        except (TypeError, ValueError):
+            self.param_groups.pop()
+            raise
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every parameter that has a gradient. Returns the closure's result, if one is given."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+
+        # Under a GradScaler, skipped steps are routine.
+        self._skips.report(type(self).__name__, warn=not hasattr(self, "found_inf"))
+        self._check()
+        params = [param for group in self.param_groups for param in group["params"]]
+        with torch.no_grad():
+            entries, prepared = self._prepare(params)
+            if not entries:
+                return loss
+            values = {param: value for steps in prepared for param, value in steps.gradients.items()}
+            norm = joint_norm([entry.param for entry in entries], values, self._norm_order, norm_in_float32)
+            finite, factor = self._judge(norm, params)
+            self._skips.record(finite)
+            # Only with a parameter on the CPU does the host know. Otherwise the device skips the step.
+            if not any(entry.param.is_cpu for entry in entries) or finite:
+                for steps in prepared:
+                    steps.apply(finite, factor)
+                    self.state.update(steps.states)
+            self._finish(finite)
+        return loss
+
+    def _check(self) -> None:
+        for group in self.param_groups:
+            check_group(group)
+
+    def _rate(self, group: dict[str, Any]) -> float | Tensor:
+        return group["lr"]
+
+    def _judge(self, norm: Tensor, params: list[Any]) -> tuple[Tensor, Tensor | None]:
+        """Whether to step, as a bool scalar, and what to multiply the gradients by."""
+        return sharded.on_all_ranks(norm < math.inf, params), None
+
+    def _finish(self, finite: Tensor) -> None:
+        """Follows a step, taken or skipped."""
+
+    def _prepare(self, params: list[Any]) -> tuple[list[Entry], list[Steps]]:
+        """All that can fail comes here, before any parameter changes."""
+        for param in params:
+            sharded.settle_gradient(param)
+        self._replicas.find([p for group in self.param_groups if rule_of(group) == "muon" for p in group["params"]])
+        try:
+            entries, by_rule, position = [], {name: list[Entry]() for name in RULES}, 0
+            for group in self.param_groups:
+                rate = self._rate(group)
+                for param in group["params"]:
+                    if param.grad is not None:
+                        entries.append(Entry(param, position, group, rate, self.state.get(param) or {}))
+                        by_rule[rule_of(group)].append(entries[-1])
+                    position += 1
+            if is_capturing() and not all(entry.state for entry in entries):
+                raise ValueError("step: expected one before a CUDA graph is captured, or each replay resets the state")
+            prepared = [RULES[name](own, self._replicas) for name, own in by_rule.items() if own]
+            _reserve_scratch(prepared)
+        except Exception as error:
+            sharded.vote(params, error)
+            raise
+        sharded.agree(params)
+        return entries, prepared
+
+    def state_dict(self) -> dict[str, Any]:
+        for param, state in self.state.items():
+            if not saved_format.keeps_lazy_fields(param, self.state):
+                # It costs the rows that are owed decay one rounding.
+                settle_momentum(state)
+
+        def pack_groups(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+            saved["param_groups"] = [saved_format.saved_group(group, saved["state"]) for group in saved["param_groups"]]
+
+        with self.register_state_dict_post_hook(pack_groups, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a copy of `state_dict` in its own dtypes. One that does not fit changes nothing."""
+        restored: dict[Tensor, dict[str, Tensor]] = {}
+
+        # torch casts state to each parameter's dtype, so the state goes around it. As hooks, these
+        # two run after the user's pre-hooks and before the user's post-hooks.
+        def withhold_state(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            groups, packed = saved_format.loaded_groups(self.param_groups, saved)
+            for group, loaded in zip(self.param_groups, groups, strict=True):
+                check_group(loaded | {"params": group["params"]})
+            restored.update(saved_format.loaded_state(self.param_groups, self.state, saved, packed))
+            return {**saved, "state": {}, "param_groups": groups}
+
+        with (
+            self.register_load_state_dict_pre_hook(withhold_state),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(restored), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+
+def check_settings(group: dict[str, Any]) -> None:
+    group.update(saved_format.python_numbers(group))
+    RULES[rule_of(group)].check_settings(group)
+
+
+def check_group(group: dict[str, Any]) -> None:
+    check_settings(group)
+    for position, param in enumerate(group["params"]):
+        name = f"parameter {group['param_names'][position] if 'param_names' in group else position}"
+        RULES[rule_of(group)].check_parameter(name, param, group)
+
+
+def _reserve_scratch(prepared: list[Steps]) -> None:
+    """Take the most memory that any update needs, and free it. torch's allocator then has it at hand."""
+    needs = [need for steps in prepared for need in steps.scratch]
+    for device in {device for device, _ in needs}:
+        most = max(size for own, size in needs if own == device)
+        _ = [torch.empty(size, dtype=torch.uint8, device=device) for size in (most, *_SMALL_POOL)]

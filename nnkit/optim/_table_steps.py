@@ -1,0 +1,97 @@
+"""The Sinkhorn rule's part in a step."""
+
+from typing import Any
+
+from torch import Tensor
+
+from nnkit import _checks as check
+from nnkit._shards import first_row, is_distributed, local_part, rows_like
+from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES
+from nnkit.functional.sinkhorn.update import Rule, check_rule, check_update_tensors
+from nnkit.ops.engram.sparse_rows import has_sparse_rows
+from nnkit.ops.sinkhorn.sparse_update import LazyMomentum, StepRows, sparse_scratch, sparse_update
+from nnkit.ops.sinkhorn.update import GradNorms, dense_scratch, dense_update
+from nnkit.optim import _sharded as sharded
+from nnkit.optim._replicas import Replicas
+from nnkit.optim._steps import Entry, Steps, check_rounding, dense
+
+
+class TableSteps(Steps):
+    def __init__(self, entries: list[Entry], replicas: Replicas) -> None:
+        self.tables = [_Table(entry) for entry in entries]
+        self.gradients = {table.param: table.norms.rows for table in self.tables}
+        self.states = {table.param: table.state for table in self.tables}
+        self.scratch = [(table.weight.device, table.scratch) for table in self.tables]
+
+    @staticmethod
+    def check_settings(group: dict[str, Any]) -> None:
+        check_rule(Rule.of(group))
+        check.choice("momentum_dtype", group["momentum_dtype"], MOMENTUM_DTYPES)
+        check_rounding(group)
+
+    @staticmethod
+    def check_parameter(name: str, param: Tensor, group: dict[str, Any]) -> None:
+        if param.ndim != 2:
+            raise ValueError(
+                f"{name}: expected a matrix [rows, width], got shape {list(param.shape)}. "
+                "nnkit.split_parameters(model) separates the tables from what another optimizer should train"
+            )
+        check.tensor(name, param, (..., "width"))
+        sharded.check_layout(name, param)
+
+    def apply(self, finite: Tensor, factor: Tensor | None) -> None:
+        for table in self.tables:
+            table.apply(finite, factor)
+
+
+class _Table:
+    def __init__(self, entry: Entry) -> None:
+        param, grad, is_new = entry.param, entry.gradient(), not entry.state
+        self.param, self.weight, self.state = param, local_part(param), entry.momentum_state()
+        self.buffer = local_part(self.state["momentum_buffer"])
+        check_update_tensors(self.weight, self.weight, self.buffer, None)
+        rounding_seed = entry.rounding_seed(self.state["step"], first_row(param))
+        self.rule = Rule.of(entry.group, rounding_seed)._replace(lr=entry.rate)
+
+        self.listed = None
+        if has_sparse_rows(grad):
+            self.lazy = _lazy_momentum(self.state, param, is_new)
+            self.listed = StepRows.of(grad, self.weight, self.lazy)
+            self.grad, self.norms = self.listed.grad, self.listed.norms
+            self.scratch = sparse_scratch(self.weight, self.listed, self.lazy, self.rule)
+        else:
+            self.grad = dense(grad)
+            # torch.distributed.checkpoint makes the state by such a step. Its rows need no table of scratch.
+            if is_distributed(param) and is_new and not entry.group["lr"] and not self.grad.any():
+                self.weight, self.grad, self.buffer = self.weight[:0], self.grad[:0], self.buffer[:0]
+            self.norms = GradNorms.of(self.grad)
+            self.scratch = dense_scratch(self.weight, self.grad, self.buffer, self.rule)
+
+    def apply(self, finite: Tensor, factor: Tensor | None) -> None:
+        finite, shard = finite.to(self.weight.device), sharded.row_shard(self.param)
+        if factor is not None:
+            factor = factor.to(self.weight.device)
+            for each in (self.grad, *self.norms):
+                each.mul_(factor)
+        if self.listed is None:
+            settle_momentum(self.state)
+            dense_update(self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard)
+        else:
+            sparse_update(self.weight, self.listed, self.lazy, self.rule, finite, shard)
+        self.state["step"] += finite
+
+
+def settle_momentum(state: dict[str, Tensor]) -> None:
+    """Give the buffer the decay that it is owed. The state loses its lazy fields."""
+    if "row_decay" in state:
+        local_part(state["momentum_buffer"]).mul_(local_part(state.pop("row_decay")).unsqueeze(1))
+        del state["row_norm"]
+
+
+def _lazy_momentum(state: dict[str, Tensor], param: Tensor, is_zero: bool) -> LazyMomentum:
+    """This rank's part of the state, which gains the fields that it lacks."""
+    buffer = local_part(state["momentum_buffer"])
+    if "row_decay" not in state:
+        _, *fields = LazyMomentum.of(buffer, param, is_zero)
+        state["row_decay"], state["row_norm"] = (rows_like(field, param) for field in fields)
+    return LazyMomentum(buffer, local_part(state["row_decay"]), local_part(state["row_norm"]))
