@@ -1,5 +1,6 @@
 """Parameters that may be DTensors. torch's package for those is slow to import, so it loads once one is met."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -40,9 +41,14 @@ def first_row(tensor: Any) -> int:
 
 
 def from_local(local: Tensor, mesh: Any, placements: Any, shape: torch.Size) -> Tensor:
-    """The DTensor of this shape of which `local` is this rank's part."""
+    """The DTensor of this shape of which `local` is this rank's part, on the same device."""
     from torch.distributed.tensor import DTensor
 
+    if local.device.type not in (mesh.device_type, "meta"):
+        # torch would move an offloaded shard to the mesh's device.
+        offloaded = torch.empty_like(from_local(local.to("meta"), mesh, placements, shape), device=local.device)
+        local_part(offloaded).copy_(local)
+        return offloaded
     whole = torch.empty(shape, device="meta")
     return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
 
@@ -63,13 +69,28 @@ def laid_out_like(whole: Tensor, tensor: Any) -> Tensor:
     return distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
 
 
-def sum_over(values: Tensor, mesh: Any, dims: Any = None) -> Tensor:
-    """The sum over these dimensions of a mesh, by default all. `values` may be overwritten."""
-    # An offloaded shard lies where the mesh's backend cannot read it.
-    total = values if values.device.type == mesh.device_type else values.to(mesh.device_type)
-    for dim in range(mesh.ndim) if dims is None else dims:
-        torch.distributed.all_reduce(total, group=mesh.get_group(dim))
+def device_types(group: Any) -> list[str]:
+    """Those for which a process group has a backend."""
+    return [pair.partition(":")[0] for pair in torch.distributed.get_backend_config(group).split(",")]
+
+
+def readable(tensor: Tensor, group: Any) -> Tensor:
+    """The tensor, or a copy where a process group can read it. NCCL cannot read an offloaded shard."""
+    known = device_types(group)
+    return tensor if tensor.device.type in known else tensor.to(known[0])
+
+
+def sum_in(values: Tensor, groups: Iterable[Any]) -> Tensor:
+    """The sum over these process groups in turn. `values` may be overwritten."""
+    total = values
+    for group in groups:
+        torch.distributed.all_reduce(total := readable(total, group), group=group)
     return total.to(values.device)
+
+
+def sum_over(values: Tensor, mesh: Any, dims: Any = None) -> Tensor:
+    """`sum_in` these dimensions of a mesh, by default all."""
+    return sum_in(values, map(mesh.get_group, range(mesh.ndim) if dims is None else dims))
 
 
 def share_first(tensor: Tensor, mesh: Any) -> None:

@@ -87,6 +87,11 @@ def is_called_from(function: str) -> bool:
     return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
+def in_partitioned_step() -> bool:
+    """Whether ZeroRedundancyOptimizer is stepping the optimizer of this rank's share."""
+    return is_called_from("_local_step")
+
+
 def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
@@ -143,6 +148,8 @@ class TakesLossScale:
 
 # The name under which FullyShardedDataParallel adds a model as its child.
 FSDP_CHILD = "_fsdp_wrapped_module"
+# Those under which torch.compile and activation checkpointing do.
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
 
 # Changes to torch, each made when it is first needed.
 

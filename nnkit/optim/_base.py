@@ -17,7 +17,8 @@ from nnkit.optim._replicas import Replicas
 from nnkit.optim._skips import Skips
 from nnkit.optim._steps import Entry, Steps, rule_of
 from nnkit.optim._table_steps import TableSteps, settle_momentum
-from nnkit.optim.clip import joint_norm, norm_in_float32
+from nnkit.optim._teams import Team, joint_norm, mesh_teams, together
+from nnkit.optim.clip import norm_in_float32
 
 RULES: dict[str, type[Steps]] = {"muon": MatrixSteps, "sinkhorn": TableSteps, "adamw": AdamWSteps}
 # On an accelerator, tensors of up to 1 MiB come from a pool of their own.
@@ -66,17 +67,20 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
 
-        # Under a GradScaler, skipped steps are routine.
-        self._skips.report(type(self).__name__, warn=not hasattr(self, "found_inf"))
-        self._check()
-        params = [param for group in self.param_groups for param in group["params"]]
+        teams = self._teams()
         with torch.no_grad():
-            entries, prepared = self._prepare(params)
+            with together(teams):
+                # Under a GradScaler, skipped steps are routine.
+                self._skips.report(type(self).__name__, warn=not hasattr(self, "found_inf"))
+                self._check()
+                entries, prepared = self._prepare()
             if not entries:
                 return loss
             values = {param: value for steps in prepared for param, value in steps.gradients.items()}
-            norm = joint_norm([entry.param for entry in entries], values, self._norm_order, norm_in_float32)
-            finite, factor = self._judge(norm, params)
+            if isinstance(overflow := getattr(self, "found_inf", None), Tensor):
+                # It travels in the norm, as other ranks' scalers may have seen none.
+                values[overflow] = torch.zeros_like(overflow).masked_fill_(overflow != 0, math.inf)
+            finite, factor = self._judge(joint_norm(teams, values, self._norm_order, norm_in_float32))
             self._skips.record(finite)
             # Only with a parameter on the CPU does the host know. Otherwise the device skips the step.
             if not any(entry.param.is_cpu for entry in entries) or finite:
@@ -93,35 +97,34 @@ class Optimizer(torch.optim.Optimizer):
     def _rate(self, group: dict[str, Any]) -> float | Tensor:
         return group["lr"]
 
-    def _judge(self, norm: Tensor, params: list[Any]) -> tuple[Tensor, Tensor | None]:
+    def _judge(self, norm: Tensor) -> tuple[Tensor, Tensor | None]:
         """Whether to step, as a bool scalar, and what to multiply the gradients by."""
-        return sharded.on_all_ranks(norm < math.inf, params), None
+        return norm < math.inf, None
 
     def _finish(self, finite: Tensor) -> None:
         """Follows a step, taken or skipped."""
 
-    def _prepare(self, params: list[Any]) -> tuple[list[Entry], list[Steps]]:
-        """All that can fail comes here, before any parameter changes."""
+    def _teams(self) -> list[Team]:
+        params = [param for group in self.param_groups for param in group["params"]]
         for param in params:
             sharded.settle_gradient(param)
-        self._replicas.find([p for group in self.param_groups if rule_of(group) == "muon" for p in group["params"]])
-        try:
-            entries, by_rule, position = [], {name: list[Entry]() for name in RULES}, 0
-            for group in self.param_groups:
-                rate = self._rate(group)
-                for param in group["params"]:
-                    if param.grad is not None:
-                        entries.append(Entry(param, position, group, rate, self.state.get(param) or {}))
-                        by_rule[rule_of(group)].append(entries[-1])
-                    position += 1
-            if is_capturing() and not all(entry.state for entry in entries):
-                raise ValueError("step: expected one before a CUDA graph is captured, or each replay resets the state")
-            prepared = [RULES[name](own, self._replicas) for name, own in by_rule.items() if own]
-            _reserve_scratch(prepared)
-        except Exception as error:
-            sharded.vote(params, error)
-            raise
-        sharded.agree(params)
+        # SinkhornOptimizer's groups name no rule. Its replicas have no work to divide, and step on their own.
+        return (self._replicas.find(params) if "rule" in self.param_groups[0] else []) + mesh_teams(params)
+
+    def _prepare(self) -> tuple[list[Entry], list[Steps]]:
+        """All that can fail comes here, before any parameter changes."""
+        entries, by_rule, position = [], {name: list[Entry]() for name in RULES}, 0
+        for group in self.param_groups:
+            rate = self._rate(group)
+            for param in group["params"]:
+                if param.grad is not None:
+                    entries.append(Entry(param, position, group, rate, self.state.get(param) or {}))
+                    by_rule[rule_of(group)].append(entries[-1])
+                position += 1
+        if is_capturing() and not all(entry.state for entry in entries):
+            raise ValueError("step: expected one before a CUDA graph is captured, or each replay resets the state")
+        prepared = [RULES[name](own, self._replicas) for name, own in by_rule.items() if own]
+        _reserve_scratch(prepared)
         return entries, prepared
 
     def state_dict(self) -> dict[str, Any]:

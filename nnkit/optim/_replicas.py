@@ -1,5 +1,6 @@
 """The ranks that hold the same parameter and gradient, and so can divide its matrices among them."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nnkit._shards import is_distributed, split_dims
+from nnkit._shards import is_distributed, readable, split_dims, sum_in
+from nnkit._torch import in_partitioned_step
 from nnkit.modules._wrappers import replicating_wrappers
+from nnkit.optim._teams import Team
 
 
 class Replicas:
@@ -18,37 +21,57 @@ class Replicas:
         if group is not None and not isinstance(group, dist.ProcessGroup):
             raise TypeError(f"group: expected a ProcessGroup or None, got {type(group).__name__}")
         self.group = group
-        self._found: dict[int, Any] = {}
-        self._asked: list[int] = []
+        self._found: dict[Tensor, Any] = {}
+        # By wrapper, because the ranks may free an old one at different times, and must not compare again then.
+        self._compared: weakref.WeakKeyDictionary[Any, Team] = weakref.WeakKeyDictionary()
+        self._count = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replicas, (self.group,)
 
-    def find(self, params: list[Tensor]) -> None:
-        """Look for wrappers. The ranks of a new one compare their parameters, which waits for the device."""
-        wrappers = replicating_wrappers() if params and self.group is None else []
-        if (asked := [len(params), *map(id, wrappers)]) == self._asked:
-            return
-        self._asked, self._found, own = asked, {}, set(map(id, params))
-        for wrapper in wrappers:
-            named = wrapper.module.named_parameters()
-            synced = [p for name, p in named if name not in wrapper.parameters_to_ignore and not is_distributed(p)]
-            if any(held := [id(param) in own for param in synced]):
-                # ZeroRedundancyOptimizer, for one, gives each rank other parameters.
-                holders, group = torch.tensor(held, dtype=torch.int32, device=synced[0].device), wrapper.process_group
-                dist.all_reduce(holders, group=group)
-                counted = zip(synced, holders.tolist(), strict=True)
-                self._found |= {id(param): group for param, count in counted if count == group.size()}
+    def find(self, params: list[Tensor]) -> list[Team]:
+        """The ranks of a new wrapper compare their parameters, which waits for the device."""
+        plain = [param for param in params if not is_distributed(param)]
+        if self.group is None:
+            teams = self._wrapped(plain)
+        else:
+            teams = [Team([self.group], plain, {})] if plain and self.group.size() > 1 else []
+        self._found = {param: team.groups[0] for team in teams for param in team.members}
+        return teams
 
     def of(self, param: Any) -> tuple[Any, ...]:
-        if is_distributed(param):
-            mesh, dims = param.device_mesh, split_dims(param)
-            # An offloaded shard lies where the mesh's backend cannot read it.
-            copied = [dim for dim in range(mesh.ndim) if dim not in dims and param.device.type == mesh.device_type]
-            groups = [mesh.get_group(dim) for dim in copied]
-        else:
-            groups = [self._found.get(id(param), self.group)]
-        return tuple(group for group in groups if group is not None and group.size() > 1)
+        if not is_distributed(param):
+            return (self._found[param],) if param in self._found else ()
+        mesh, dims = param.device_mesh, split_dims(param)
+        return tuple(mesh.get_group(dim) for dim in range(mesh.ndim) if dim not in dims and mesh.size(dim) > 1)
+
+    def _wrapped(self, params: list[Tensor]) -> list[Team]:
+        if len(params) != self._count:
+            self._count = len(params)
+            self._compared.clear()
+        teams, left = [], set(params)
+        # A model that was wrapped anew trains through the newest wrapper.
+        for wrapper in reversed(replicating_wrappers()):
+            if wrapper not in self._compared:
+                self._compared[wrapper] = _compare(wrapper, left)
+            if not left.isdisjoint((team := self._compared[wrapper]).members):
+                left.difference_update(team.members, team.parts)
+                teams.append(team)
+        return teams
+
+
+def _compare(wrapper: Any, params: set[Tensor]) -> Team:
+    """The members are those of `params` that the wrapper keeps alike, and that every rank's optimizer has."""
+    group, named = wrapper.process_group, dict(wrapper.module.named_parameters())
+    synced = [param for name, param in named.items() if name not in wrapper.parameters_to_ignore]
+    # ZeroRedundancyOptimizer gives each parameter to one rank. A rank that got none would not come here.
+    if params.isdisjoint(synced) or in_partitioned_step():
+        return Team([group], [], {})
+    held = torch.tensor([param in params for param in synced], dtype=torch.int32, device=synced[0].device)
+    holders = sum_in(held, [group]).tolist()
+    members = [param for param, count in zip(synced, holders, strict=True) if count == group.size()]
+    own = params.difference(members)
+    return Team([group], members, {param: True for param in named.values() if param in own})
 
 
 def shared_out(function: Callable[[Tensor], None], groups: tuple[Any, ...], batch: Tensor) -> None:
@@ -61,4 +84,6 @@ def shared_out(function: Callable[[Tensor], None], groups: tuple[Any, ...], batc
     # Gathering would pad the batch to a multiple of the ranks.
     for source, part in enumerate(parts):
         if len(part):
-            dist.broadcast(part, group=group, group_src=source)
+            dist.broadcast(sent := readable(part, group), group=group, group_src=source)
+            if sent is not part:
+                part.copy_(sent)

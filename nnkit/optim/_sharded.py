@@ -8,7 +8,6 @@ import functools
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from nnkit._shards import first_row, is_distributed, laid_out_like, local_part, rows_like, split_dims, sum_over
@@ -55,41 +54,6 @@ def check_gradient(param: Any) -> None:
     start, rows = first_row(param), len(local_part(param))
     if len(foreign := (ids := sparse_indices(grad))[(ids < start) | (ids >= start + rows)]):
         raise ValueError(f"grad: expected only this rank's {rows} rows from {start} on, got row {foreign[0]}")
-
-
-def vote(params: list[Any], fault: Exception | None) -> list[tuple[int, list[int]]]:
-    """Each mesh's size and the sums of its ranks' votes. A rank that fails votes too, or the others would wait."""
-    by_mesh: dict[Any, list[bool]] = {}
-    for param in filter(is_distributed, params):
-        by_mesh.setdefault(param.device_mesh, []).append(param.grad is not None)
-    results = []
-    for mesh, has_grad in by_mesh.items():
-        votes = [isinstance(fault, torch.OutOfMemoryError), fault is not None, *has_grad]
-        # Votes that can travel between the hosts do not wait for the devices.
-        on_hosts = all("cpu:" in dist.get_backend_config(group) for group in mesh.get_all_groups())
-        sums = torch.tensor(votes, dtype=torch.int32, device="cpu" if on_hosts else mesh.device_type)
-        for group in mesh.get_all_groups():
-            dist.all_reduce(sums, group=group)
-        results.append((mesh.size(), sums.tolist()))
-    return results
-
-
-def agree(params: list[Any]) -> None:
-    """Raise if another rank cannot step."""
-    for size, (out_of_memory, refusals, *holders) in vote(params, None):
-        if out_of_memory:
-            raise torch.OutOfMemoryError("another rank has no memory for its step")
-        if refusals:
-            raise ValueError("grad: expected one that every rank can apply, got a refusal from another rank")
-        if uneven := set(holders) - {0, size}:
-            raise ValueError(f"grad: expected one on all {size} ranks or on none, got one on {min(uneven)}")
-
-
-def on_all_ranks(holds: Tensor, params: list[Any]) -> Tensor:
-    """Whether a bool scalar is True on every rank of the parameters' meshes."""
-    for mesh in dict.fromkeys(param.device_mesh for param in filter(is_distributed, params)):
-        holds = sum_over((~holds).int(), mesh) == 0
-    return holds
 
 
 def copy_for(param: Any, saved: Any, name: str) -> Tensor:

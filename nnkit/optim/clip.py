@@ -1,7 +1,7 @@
 """Gradient clipping that takes sparse and sharded gradients too."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn import utils
 
 from nnkit._precision import compute_dtype
-from nnkit._shards import is_distributed, local_part, split_dims, sum_over
+from nnkit._shards import is_distributed, local_part
 from nnkit._torch import foreach_norm, sparse_count
 from nnkit.functional.engram.lookup import sparse_tensor
 from nnkit.ops.engram.lookup import row_backend
 from nnkit.ops.engram.sparse_rows import check_sparse_rows, has_sparse_rows, merge_rows
 from nnkit.optim._sharded import settle_gradient
+from nnkit.optim._teams import joint_norm, mesh_teams
 
 
 @torch.no_grad()
@@ -48,7 +49,7 @@ def clip_grad_norm_(
     merged = {param: _merged(param.grad) for param in params if param.grad.is_sparse and sparse_count(param.grad)}
     values = dense | {param: sums for param, (_, sums) in merged.items()}
 
-    total = joint_norm(params, values, norm_type, functools.partial(utils.get_total_norm, foreach=foreach))
+    total = joint_norm(mesh_teams(params), values, norm_type, functools.partial(utils.get_total_norm, foreach=foreach))
     if error_if_nonfinite:
         # torch words the error.
         utils.get_total_norm(total, norm_type, error_if_nonfinite=True)
@@ -69,20 +70,6 @@ def clip_grad_norm_(
     return DTensor.from_local(total, next(filter(is_distributed, params)).device_mesh)
 
 
-def joint_norm(
-    params: list[Any], values: dict[Any, Tensor], order: float, norm_of: Callable[[list[Tensor], float], Tensor]
-) -> Tensor:
-    """The norm of all ranks' `values`, which stand for their parts of the parameters' gradients."""
-    layouts: dict[tuple[Any, tuple[int, ...]], list[Tensor]] = {}
-    for param in filter(is_distributed, params):
-        layouts.setdefault((param.device_mesh, split_dims(param)), []).append(param)
-    parts = [value for param, value in values.items() if not is_distributed(param) and value.numel()]
-    for (mesh, dims), members in layouts.items():
-        own = [values[param] for param in members if param in values and values[param].numel()]
-        parts.append(_norm_over(norm_of(own, order).to(members[0].device, compute_dtype(*members)), order, mesh, dims))
-    return norm_of(parts, order)
-
-
 def norm_in_float32(tensors: list[Tensor], order: float) -> Tensor:
     """Their joint norm, on an accelerator if any is. torch's has their dtype, in which it may overflow."""
     alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
@@ -91,15 +78,6 @@ def norm_in_float32(tensors: list[Tensor], order: float) -> Tensor:
     device = next((device for device, _ in alike if device.type != "cpu"), torch.device("cpu"))
     norms = [torch.stack(foreach_norm(each, order, compute_dtype(each[0]))).to(device) for each in alike.values()]
     return torch.linalg.vector_norm(torch.cat(norms), order) if norms else torch.zeros((), device=device)
-
-
-def _norm_over(norm: Tensor, norm_type: float, mesh: Any, dims: tuple[int, ...]) -> Tensor:
-    """The norm of the ranks' norms. Each has a place of its own in a sum, which serves any order and keeps a NaN."""
-    for dim in dims:
-        norms = norm.new_zeros(mesh.size(dim))
-        norms[mesh.get_local_rank(dim)] = norm
-        norm = torch.linalg.vector_norm(sum_over(norms, mesh, (dim,)), norm_type)
-    return norm
 
 
 def _number(name: str, value: float | str | Tensor) -> float:
