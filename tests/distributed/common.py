@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -11,16 +13,23 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import nnkit
+from nnkit.optim import _matrix_steps
 
 VOCAB, WIDTH, STREAMS, LENGTH = 13, 16, 2, 4
+
+
+def device_type():
+    """The CPU ranks see no GPU."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @functools.cache
 def mesh(replicas=None):
     ranks = dist.get_world_size()
     if replicas is None:
-        return init_device_mesh("cpu", (ranks,))
-    return init_device_mesh("cpu", (replicas, ranks // replicas), mesh_dim_names=("replicas", "shards"))
+        return init_device_mesh(device_type(), (ranks,))
+    replicas = math.gcd(replicas, ranks)
+    return init_device_mesh(device_type(), (replicas, ranks // replicas), mesh_dim_names=("replicas", "shards"))
 
 
 class Sparse(nn.Module):
@@ -61,6 +70,11 @@ def optimizers_for(model):
     return [sinkhorn, torch.optim.AdamW(rest, 0.01, eps=1e-4)]
 
 
+def hybrid_for(model, **settings):
+    # With the default eps, AdamW would lift a gradient that is only rounding noise to full size.
+    return nnkit.HybridOptimizer(model, 0.01, **{"max_grad_norm": 0.5, "adamw_eps": 1e-4} | settings)
+
+
 def batch(step):
     return torch.randint(VOCAB, (4, LENGTH + 1), generator=torch.Generator().manual_seed(step))
 
@@ -87,17 +101,44 @@ def train(model, optimizers, steps, *, alone=False, micro_batches=1):
             total += loss.detach()
         if not alone:
             dist.all_reduce(total)
-        norm = nnkit.clip_grad_norm_(model.parameters(), 0.5)
+        is_hybrid = isinstance(optimizers[0], nnkit.HybridOptimizer)
+        norm = None if is_hybrid else nnkit.clip_grad_norm_(model.parameters(), 0.5)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-        loads = nnkit.balance_experts(model, 0.01)
+        if is_hybrid:
+            norm, loads = optimizers[0].grad_norm, optimizers[0].expert_load
+        else:
+            loads = nnkit.balance_experts(model, 0.01)
         history.append((total, whole(norm), [load.counts for load in loads.values()]))
     return history
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if tensor.device_mesh.device_type == "cpu":
+        return tensor.full_tensor()
+    # `full_tensor` gathers by the one collective in which gloo reads CUDA memory as the host's, and crashes.
+    return summed_rows(tensor)
+
+
+def summed_rows(tensor):
+    """The whole of a DTensor that is split by rows or replicated, by all-reduce alone."""
+    rows, groups = torch.arange(len(tensor)), []
+    for dim, placement in enumerate(tensor.placements):
+        if placement.is_shard(0):
+            groups.append(group := tensor.device_mesh.get_group(dim))
+            rows = [*rows.chunk(group.size()), *[rows[:0]] * group.size()][group.rank()]
+    total = torch.zeros(tensor.shape, dtype=tensor.dtype, device=device_type())
+    total[rows.to(total.device)] = local(tensor).to(total.device)
+    for group in groups:
+        dist.all_reduce(total, group=group)
+    return total.to(tensor.device)
+
+
+def local(tensor):
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def whole_state(model):
@@ -115,6 +156,43 @@ def whole_gradient(param):
 
 def assert_close(actual, expected, tolerance=1e-9):
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_same_on_all_ranks(tensor):
+    own = tensor.detach().to(device_type()).contiguous().view(-1).view(torch.uint8)
+    parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, own)
+    assert all(torch.equal(part, own) for part in parts)
+
+
+def assert_moved_alike(actual, expected, start):
+    """On a GPU the iteration runs in 16 bits, which errs by 0.6% against float64."""
+    if device_type() == "cpu":
+        assert_close(actual, expected, 1e-9 if actual.dtype == torch.float64 else 1e-5)
+    else:
+        assert (actual - expected).norm() <= 0.02 * (expected - start).norm()
+
+
+def kernels_on_a_gpu(offloaded=False):
+    return nnkit.use_backend("triton" if device_type() == "cuda" and not offloaded else "auto")
+
+
+@contextlib.contextmanager
+def orthogonalised():
+    """Yields a list that fills with the size of each batch that this rank orthogonalises."""
+    sizes, iterate = [], _matrix_steps.orthogonalize_
+
+    def counting(backend, matrices, coefficients):
+        sizes.append(len(matrices))
+        iterate(backend, matrices, coefficients)
+
+    with mock.patch.object(_matrix_steps, "orthogonalize_", counting):
+        yield sizes
+
+
+def over_ranks(number):
+    dist.all_reduce(total := torch.tensor(number, device=device_type()))
+    return total.item()
 
 
 @contextlib.contextmanager

@@ -75,15 +75,15 @@ def scenario_a_shard_may_be_empty(folder, case):
 
 
 @cases("dense", "sparse")
-def scenario_only_column_sums_and_one_norm_are_sent(folder, case):
+def scenario_only_column_sums_and_norms_are_sent(folder, case):
     param, grad = nn.Parameter(spread(torch.randn(1000, WIDTH))), torch.randn(1000, WIDTH)
     optimizer = SinkhornOptimizer([param], 0.1)
     param.grad = own_rows(grad) if case == "sparse" else spread(grad)
     with collectives() as seen:
         optimizer.step()
         optimizer.load_state_dict(optimizer.state_dict())
-    # The first is the vote on whether to step at all.
-    assert seen == [("allreduce_", size) for size in (16, 4, *[4 * WIDTH] * 5)]
+    # The first two are the vote on whether to step at all, and the ranks' norms, which tell whether all is finite.
+    assert seen == [("allreduce_", size) for size in (16, 4 * dist.get_world_size(), 4, *[4 * WIDTH] * 5)]
     assert optimizer.state[param]["momentum_buffer"].to_local().shape == param.to_local().shape
     with collectives() as seen:
         whole(param)

@@ -2,8 +2,11 @@
 
 import copy
 import fcntl
+import functools
+import itertools
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,26 +17,73 @@ from tests.distributed import launch
 from tests.distributed.common import Model, batch, optimizers_for, train, whole_gradient
 from tests.test_backend import run_python
 
+# Those that need the fewest kinds of collective come first. A failure ends only its own scenario.
+ON_ONE_CARD = [
+    *(f"muon_matches_one_process-{case}" for case in ("group", "ddp", "rows", "offloaded")),
+    "rounding_noise_does_not_depend_on_the_ranks-rows",
+    "the_collectives_work_on_any_group",
+    *(f"one_ranks_overflow_is_skipped_by_all-{case}" for case in ("ddp", "by_hand")),
+    *(f"a_step_on_real_gradients_matches-{case}" for case in ("ddp", "fully_shard", "expert_parallel", "offloaded")),
+]
+# NCCL refuses two ranks on one card.
+RANKS_ON_ONE_CARD = {"gloo": 2, "nccl": 1}
 
-@pytest.fixture(scope="session")
-def failures(request, tmp_path_factory):
+
+def once(tmp_path_factory, name, run):
     """The first of xdist's workers to come runs the scenarios for all."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "ranks"
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
     folder.mkdir(exist_ok=True)
-    names = [item.callspec.params["scenario"] for item in request.session.items if "scenario" in item.fixturenames]
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (results := folder / "results.json").exists():
-            ranks = int(os.environ.get("NNKIT_TEST_RANKS", "2"))
-            results.write_text(json.dumps(launch.run(names, folder, ranks)))
+            results.write_text(json.dumps(run(folder)))
         return json.loads(results.read_text())
+
+
+def selected(request, argument):
+    return [item.callspec.params[argument] for item in request.session.items if argument in item.fixturenames]
+
+
+@pytest.fixture(scope="session")
+def failures(request, tmp_path_factory):
+    names, ranks = selected(request, "scenario"), int(os.environ.get("NNKIT_TEST_RANKS", "2"))
+    return once(tmp_path_factory, "ranks", lambda folder: launch.run(names, folder, ranks))
+
+
+@pytest.fixture(scope="session")
+def failures_on_one_card(request, tmp_path_factory):
+    def run(folder, backend):
+        names = [name for own, name in selected(request, "gpu_scenario") if own == backend]
+        (folder / backend).mkdir()
+        return launch.run(names, folder / backend, RANKS_ON_ONE_CARD[backend], backend, "cuda", stall=50, limit=110)
+
+    def run_both(folder):
+        with ThreadPoolExecutor() as pool:
+            results = pool.map(functools.partial(run, folder), RANKS_ON_ONE_CARD)
+            return dict(zip(RANKS_ON_ONE_CARD, results, strict=True))
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    return once(tmp_path_factory, "one_card", run_both)
 
 
 @pytest.mark.parametrize("scenario", launch.scenarios())
 def test_ranks(scenario, failures):
     if failures[scenario]:
         pytest.fail(failures[scenario], pytrace=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu_scenario", list(itertools.product(RANKS_ON_ONE_CARD, ON_ONE_CARD)), ids="-".join)
+def test_ranks_on_one_card(gpu_scenario, failures_on_one_card):
+    backend, name = gpu_scenario
+    if failure := failures_on_one_card[backend][name]:
+        pytest.fail(failure, pytrace=False)
+
+
+def test_the_scenarios_for_one_card_exist():
+    assert set(ON_ONE_CARD) <= set(launch.scenarios())
 
 
 def test_shard_needs_a_process_group():

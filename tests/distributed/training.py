@@ -14,6 +14,7 @@ import nnkit
 from tests.distributed.common import (
     Model,
     assert_close,
+    assert_same_on_all_ranks,
     batch,
     collectives,
     mesh,
@@ -90,13 +91,6 @@ def scenario_gradients_are_the_mean_and_repeat_bit_for_bit(folder):
         found.append([whole_gradient(param) for param in model.parameters()])
     assert_close(found[0], [whole_gradient(param) for param in reference.parameters()], 1e-4)
     assert_close(found[1], found[0], 0)
-
-
-def assert_same_on_all_ranks(tensor):
-    own = tensor.contiguous().view(torch.uint8)
-    parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, own)
-    assert all(torch.equal(part, own) for part in parts)
 
 
 @cases(True, False)
