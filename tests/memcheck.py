@@ -17,6 +17,7 @@ from tests.harness import run
 FURTHER = {
     "moe_experts": [(3, {}), (201, {}), (201, {"width": 264, "expert_size": 72})],
     "engram_gate": [(3, {"width": 8213})],
+    "orthogonalize": [(2, {"width": 421, "height": 277}), (2, {"width": 101, "height": 203})],
     "topk": [(3, {"length": 40001})],
     "sample": [(3, {"most": 5})],
     "int4_gemm": [(131, {})],
@@ -54,12 +55,19 @@ def large_tables(device):
                 optimizer.zero_grad()
 
 
+def muon(device):
+    """The passes around `orthogonalize`."""
+    param = torch.ones(3, 38, 261, dtype=torch.bfloat16, device=device)
+    param.grad = torch.randn_like(param)
+    nnkit.Muon([param], 0.1, split_rows=19).step()
+
+
 def main(backend, *names, device="cuda"):
     launched = record_launches(backend)
     nnkit.set_backend(backend)
     for name in names:
-        if name == "large_tables":
-            large_tables(device)
+        if name in ("large_tables", "muon"):
+            globals()[name](device)
             continue
         case = CASES[name]
         for tokens, sizes in [(37, {}), *FURTHER.get(name, ())]:

@@ -15,10 +15,8 @@ from nnkit import _checks as check
 from nnkit._precision import compute_dtype
 from nnkit._shards import is_distributed, local_part, shard_number
 from nnkit._torch import foreach_copy_, foreach_div_
-from nnkit.backend import candidate
 from nnkit.functional.sinkhorn.update import check_rate, rate_on
-from nnkit.ops.muon.orthogonalize import select_orthogonalize
-from nnkit.ops.muon.update import descend_rows, pass_scratch
+from nnkit.ops.muon.update import descend_rows, pass_scratch, select_descent
 from nnkit.optim._replicas import Replicas
 from nnkit.optim._steps import Entry, Rates, Steps, check_rounding, dense
 
@@ -47,8 +45,7 @@ class _Part:
             check.writable("weight", weight)
             self.width = max(weight.shape[-1:].numel(), 1)
             self.seed = entry.rounding_seed(self.state["step"], shard_number(entry.param))
-            has_kernel = candidate(weight.device.type) == "triton"
-            self.backend = select_orthogonalize(1, self.width, weight) if has_kernel else "eager"
+            self.backend = select_descent(weight)
 
 
 class AdamWSteps(Steps):

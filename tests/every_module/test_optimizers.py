@@ -24,17 +24,17 @@ pytestmark = [pytest.mark.usefixtures("poisoned_allocations"), pytest.mark.filte
 
 
 def gradient(kind, param, make, layout):
-    (rows, width), device = param.shape, param.device
+    (rows, *rest), device = param.shape, param.device
     if kind == "none":
         return None
     if kind == "sparse":
         # Rows repeat. Sums of these values are exact in any dtype, so their order does not matter.
-        values = make.normal(5, width).mul(8).round().div(8).to(param)
+        values = make.normal(5, *rest).mul(8).round().div(8).to(param)
         return torch.sparse_coo_tensor(
             make.integers(1, 5, high=rows).to(device), values, param.shape, check_invariants=True
         )
     # Rows of many sizes, so that a threshold on their norms shows.
-    grad = make.normal(rows, width) * make.uniform(rows, 1) ** 2
+    grad = make.normal(*param.shape) * make.uniform(*param.shape[:-1], 1) ** 2
     if kind == "not finite":
         grad[-1, -1] = torch.inf
     return layout(grad.to(param))
@@ -54,12 +54,12 @@ def stepped(case, before, grad, group):
     return after
 
 
-def assert_close_to_the_truth(what, ours, eager, exact, dtype, either_way):
+def assert_close_to_the_truth(what, ours, eager, exact, dtype, either_way, slack):
     """Rounding to 16 bits would hide a step's error, so there each element must be a neighbour of the truth."""
     if dtype not in (torch.bfloat16, torch.float16):
         return assert_within_bounds(against_eager(what, ours, eager, exact, FLOAT32_FLOOR))
     spacing = torch.finfo(dtype).eps * exact.abs().log2().floor().exp2()
-    assert ((ours - exact).abs() <= spacing * (1.0 if either_way else 0.5) + 2 * FLOAT32_FLOOR).all(), what
+    assert ((ours - exact).abs() <= spacing * (1.0 if either_way else 0.5) + 2 * FLOAT32_FLOOR + slack).all(), what
 
 
 def check_step(case, optimizer):
@@ -77,10 +77,12 @@ def check_step(case, optimizer):
         assert torch.equal(dense(param.grad), grad)
         if case.steady(grad.double(), widened(start), group):
             eager, truth = stepped(case, start, grad, group), stepped(case, widened(start), grad.double(), group)
+            unrounded = stepped(case, start | {"weight": start["weight"].float()}, grad, group)["weight"]
             for name, ours in actual.items():
+                slack = 2 * (unrounded - truth[name]).abs().max() if case.rounds_inside and name == "weight" else 0
                 dtype = group.get(case.state_dtypes.get(name), ours.dtype)
                 either_way = name == "weight" and group.get(case.stochastic, False)
-                assert_close_to_the_truth(name, ours, eager[name], truth[name], dtype, either_way)
+                assert_close_to_the_truth(name, ours, eager[name], truth[name], dtype, either_way, slack)
 
 
 @cases_where(lambda case: True, OPTIMIZERS, "optimizer_case")
@@ -100,10 +102,11 @@ def test_steps_match_the_reference(optimizer_case, backend, device):
     def check(groups, more, seed, data):
         make = Maker((), torch.float32, "cpu", seed)
         listed = [
-            {"params": [layout(make.normal(*shape).to(device, dtype)).requires_grad_()]} | settings
+            {"params": [torch.nn.Parameter(layout(make.normal(*shape).to(device, dtype)))]} | settings
             for shape, (settings, dtype, layout) in zip(case.shapes, groups, strict=True)
         ]
-        optimizer = getattr(nnkit, case.name)([{"params": listed[0]["params"]}, listed[1]], **groups[0][0])
+        build = case.constructor or getattr(nnkit, case.name)
+        optimizer = build([{"params": listed[0]["params"]}, listed[1]], **groups[0][0])
         assert groups[0][0].items() <= optimizer.param_groups[0].items()
         for step in opening + more:
             for group, kind in zip(optimizer.param_groups, step, strict=True):

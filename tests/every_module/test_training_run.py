@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from torch import nn
 
 import nnkit
+from nnkit.functional.muon.orthogonalize import DEEPSEEK_STEPS
 from tests.cases.case import Maker
 from tests.every_module.cases import MODULES, OPTIMIZERS
 from tests.every_module.harness import assert_identical, examples, randomise, state_of, through_a_file
@@ -48,11 +49,17 @@ class Model(nn.Module):
 
 class Run:
     def __init__(self, model):
-        tables, rest = nnkit.split_parameters(model)
-        self.model = model
-        self.optimizers = [nnkit.SinkhornOptimizer(tables, 0.05, steps=3), torch.optim.SGD(rest, 0.01)]
+        self.model, self.matrices = model, list(model.stack.layers[1].sublayer.shared_experts.parameters())[:1]
+        # The interpreter's time goes by rounds and products.
+        quick = {"coefficients": DEEPSEEK_STEPS[:1]}
+        overrides = {"*": quick, model.lm_head: None, self.matrices[0]: None, "*embed": {"steps": 3}}
+        self.optimizers = [
+            nnkit.HybridOptimizer(model, 0.05, max_grad_norm=None, balance_rate=0.01, overrides=overrides),
+            nnkit.SinkhornOptimizer(model.lm_head.parameters(), 0.05, steps=3),
+            nnkit.Muon(self.matrices, 0.05, **quick),
+        ]
 
-    def train(self, batches, balance=False, autocast=False):
+    def train(self, batches, autocast=False):
         self.model.train().zero_grad()
         for batch in batches:
             with torch.autocast(batch[0].device.type, torch.bfloat16, enabled=autocast):
@@ -62,14 +69,11 @@ class Run:
         nnkit.clip_grad_norm_(self.model.parameters(), 1.0)
         for optimizer in self.optimizers:
             optimizer.step()
-        assert self.optimizers[0].skipped_steps == 0
-        if balance:
-            nnkit.balance_experts(self.model, 0.01)
+            assert optimizer.skipped_steps == 0
 
     def state(self):
         """Read as it lies, because saving is one of the things under test."""
-        tables = self.optimizers[0]
-        own = [tables.state.get(param, {}) for param in tables.param_groups[0]["params"]]
+        own = [each.state[p] for each in self.optimizers for group in each.param_groups for p in group["params"]]
         return state_of(self.model) | {f"{at}.{key}": each[key] for at, each in enumerate(own) for key in each}
 
 
@@ -91,18 +95,17 @@ def machine_for(kernels, device):
             self.first = state_of(model)
             self.run, self.twin = (Run(copy.deepcopy(model).to(device, dtype)) for _ in range(2))
             # There is then a state to lose.
-            self.train([seed], balance=False, autocast=False, backend="eager")
+            self.train([seed], autocast=False, backend="eager")
 
         @rule(
             seeds=st.lists(seeds, min_size=1, max_size=2),
-            balance=st.booleans(),
             autocast=st.booleans(),
             backend=backends,
         )
-        def train(self, seeds, balance, autocast, backend):
+        def train(self, seeds, autocast, backend):
             for run in (self.run, self.twin):
                 with nnkit.use_backend(backend):
-                    run.train([batch(seed) for seed in seeds], balance, autocast and self.dtype == torch.float32)
+                    run.train([batch(seed) for seed in seeds], autocast and self.dtype == torch.float32)
 
         @rule(
             seed=seeds,
@@ -140,8 +143,6 @@ def machine_for(kernels, device):
                 self.run = Run(model)
             for optimizer, state in zip(self.run.optimizers, states, strict=True):
                 optimizer.load_state_dict(state)
-            # Counts are not saved, and a load drops those of the steps that it undoes.
-            nnkit.balance_experts(self.twin.model, 0.0)
 
         @invariant()
         def equals_its_twin(self):
@@ -158,7 +159,7 @@ def machine_for(kernels, device):
         def teardown(self):
             # What a load or a copy has lost may show only in the next step.
             if hasattr(self, "twin"):
-                self.train([0], balance=True, autocast=False, backend=kernels)
+                self.train([0], autocast=False, backend=kernels)
                 self.equals_its_twin()
 
     return TrainingRun

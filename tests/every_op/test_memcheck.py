@@ -47,7 +47,7 @@ def memcheck(backend, *arguments):
 def test_every_kernel_is_clean(backend):
     pytest.importorskip(backend)
     names = [op for op, backends in IMPLEMENTED.items() if backend in backends]
-    names += ["large_tables"] if backend == "triton" else []
+    names += ["large_tables", "muon"] if backend == "triton" else []
     with ThreadPoolExecutor(PROCESSES) as pool:
         shares = [names[at::PROCESSES] for at in range(PROCESSES)]
         runs = pool.map(lambda share: memcheck(backend, "-m", "tests.memcheck", backend, *share), shares)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nnkit.backend import candidate, select
 from nnkit.functional.muon import update as eager
 from nnkit.ops._kernel import kernel
 
@@ -27,6 +28,12 @@ def descend(
     first_row: int,
 ) -> None:
     """As its definition."""
+
+
+def select_descent(weight: Tensor) -> str:
+    """For `descend` alone, which AdamW borrows. That must still run where there is no kernel for it."""
+    has_kernel = candidate(weight.device.type) == "triton" and weight.dtype != torch.float64
+    return select("orthogonalize", [weight]) if has_kernel else "eager"
 
 
 def advance_rows(backend: str, *arguments: Any) -> None:

@@ -79,7 +79,11 @@ class OptimizerCase(Case):
     # reference(weight, grad, state, group) takes one step in place, from the functional layer.
     reference: Callable
     # steady(grad, state, group) -> whether the step is clear of any threshold.
-    steady: Callable
+    steady: Callable = lambda grad, state, group: True
+    # constructor(groups, **settings), where that is not the class.
+    constructor: Callable | None = None
+    # Its update is itself made in 16 bits.
+    rounds_inside: bool = False
     # Settings that a scheduler may change between steps.
     changeable: tuple = ()
     # The setting that gives the dtype in which a part of the state is kept.

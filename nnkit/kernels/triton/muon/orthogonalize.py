@@ -38,10 +38,11 @@ def iterate(out: Tensor, matrices: Tensor | None, coefficients: list[float]) -> 
         multiply(x, x, gram, 1 / _UNIT, flipped=(is_tall, not is_tall))
         _polynomial(gram, steps.pop(0), first if is_pair else factor)
         if is_pair:
-            multiply(gram, first, borrowed, 1 / _UNIT)
+            # Rounded, these no longer commute. Any other order than Z·R·Z and Z′·Z has up to 20 times the error.
+            multiply(first, gram, borrowed, 1 / _UNIT)
             multiply(borrowed, first, gram, 1 / _UNIT)
             _polynomial(gram, steps.pop(0), borrowed)
-            multiply(first, borrowed, factor, 1 / _UNIT)
+            multiply(borrowed, first, factor, 1 / _UNIT)
         if not steps:
             spare = out.view(-1).view(shape) if shape[1:] == (height, width) else spare.view(out.dtype)
         left, right = (x, factor) if is_tall else (factor, x)

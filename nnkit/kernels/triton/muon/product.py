@@ -128,11 +128,10 @@ def _batched_product(
             if mirror is None:
                 _write(out, (matrix, top, first), (height, width), rounded)
             else:
-                # The two halves may round apart, so each element has one writer.
-                if first < top + ROWS:
-                    _write(out, (matrix, top, first), (height, width), rounded)
-                if first < top:
-                    _write(mirror, (matrix, first, top), (height, width), tl.trans(rounded))
+                # The two halves may round apart, so each element has one writer. The other writes past the last row,
+                # where nothing is stored: Triton 3.6 cannot merge the loops around a branch.
+                _write(out, (matrix, tl.where(first < top + ROWS, top, height), first), (height, width), rounded)
+                _write(mirror, (matrix, tl.where(first < top, first, height), top), (height, width), tl.trans(rounded))
 
 
 def _operand(matrices: Tensor, tile: ProductTile, rows: int, columns: int, flipped: bool = False) -> Any:

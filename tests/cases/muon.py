@@ -1,0 +1,28 @@
+import torch
+from hypothesis import strategies as st
+
+from nnkit.functional.muon.orthogonalize import DEEPSEEK_STEPS
+from tests.cases.case import Case, Shape, Variant
+
+# The interpreter's time goes by products, so all ten steps are left to tests/muon.
+ONE, THREE = DEEPSEEK_STEPS[:1], DEEPSEEK_STEPS[-3:]
+SIDES = st.sampled_from([1, 3, 16, 40])
+
+CASES = [
+    Case.of(
+        "orthogonalize",
+        st.fixed_dictionaries({"width": SIDES, "height": SIDES, "coefficients": st.sampled_from([ONE, THREE[:2]])}),
+        {"width": 24, "height": 16, "coefficients": ONE},
+        per_token=("matrices",),
+        refused=(("coefficients", []), ("coefficients", [(1.0, 2.0)]), ("coefficients", [(1.0, 2.0, float("nan"))])),
+        shapes=[Shape(128, {"width": 2048, "height": 1536})],
+        wide_sizes={"height": 40},
+        many_tokens=342,
+        variants=[
+            Variant(sizes={"width": 512, "height": 256, "coefficients": THREE}),
+            Variant("tall", {"width": 128, "height": 256, "coefficients": ONE}, slow=True),
+            Variant("float32", {"width": 64, "height": 40, "coefficients": ONE}, torch.float32, slow=True),
+        ],
+        own_suite=True,
+    )
+]
