@@ -1,8 +1,6 @@
 """HybridOptimizer: one torch optimizer for a whole model, which also clips and balances."""
 
-import itertools
 import math
-import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +12,11 @@ from nnkit._torch import TakesLossScale
 from nnkit.functional.sinkhorn.update import check_rate
 from nnkit.modules.balance import ExpertLoad, balance_routers
 from nnkit.modules.router import Router
-from nnkit.optim import _sharded as sharded
 from nnkit.optim._base import Optimizer
 from nnkit.optim._group import Group
-from nnkit.optim._recipe import Recipe, plain_name
+from nnkit.optim._layers import plain_name
+from nnkit.optim._printout import describe
+from nnkit.optim._recipe import Recipe
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -27,8 +26,8 @@ class HybridOptimizer(TakesLossScale, Optimizer):
     """DeepSeek-V4.1's recipe: Muon for matrices, the Sinkhorn update for tables, and AdamW for the rest.
 
     `print(optimizer)` shows which parameter has which rule. `overrides` changes that. Its keys are patterns of names,
-    parameters, modules or their classes. A value is "muon", "sinkhorn", "adamw", a dict of settings, or None to leave
-    the parameters to another optimizer. Later entries win.
+    parameters, modules, their classes, or a rule, for all that have it so far. A value is "muon", "sinkhorn", "adamw",
+    a dict of settings, or None to leave the parameters to another optimizer. Later entries win.
 
     `step` clips the gradients' joint norm to `max_grad_norm`, unless that is None, and may scale them in place. It
     moves the bias of each router that is not frozen by `balance_rate`. If a gradient is not finite, it changes nothing
@@ -42,9 +41,9 @@ class HybridOptimizer(TakesLossScale, Optimizer):
 
     _norm_order = 2.0
     _kept = (*Optimizer._kept, "max_grad_norm", "balance_rate", "_recipe", "_routers")
-    # The norm before clipping, and each router's load by its name. Only reading one waits for the device.
-    grad_norm: Tensor | None = None
-    expert_load: Mapping[str, ExpertLoad] = {}
+    # These have no default here: Lightning's wrapper inherits from this class, and would read it.
+    _grad_norm: Tensor
+    _expert_load: Mapping[str, ExpertLoad]
 
     def __init__(
         self,
@@ -54,6 +53,8 @@ class HybridOptimizer(TakesLossScale, Optimizer):
         weight_decay: float = 0.1,
         max_grad_norm: float | None = 1.0,
         balance_rate: float = 1e-3,
+        adamw_betas: tuple[float, float] = (0.9, 0.95),
+        adamw_eps: float = 1e-20,
         overrides: Mapping[Any, str | Mapping[str, Any] | None] | None = None,
         group: "ProcessGroup | None" = None,
     ) -> None:
@@ -61,12 +62,24 @@ class HybridOptimizer(TakesLossScale, Optimizer):
         check.number("weight_decay", weight_decay)
         self.max_grad_norm, self.balance_rate = max_grad_norm, balance_rate
         self._check_own_settings()
-        self._recipe = Recipe(model, weight_decay, {} if overrides is None else overrides)
-        self._routers = {plain_name(name): each for name, each in model.named_modules() if isinstance(each, Router)}
+        adamw = {"betas": adamw_betas, "eps": adamw_eps}
+        self._recipe = Recipe(model, weight_decay, {} if overrides is None else overrides, adamw)
+        modules = self._recipe.model.named_modules()
+        self._routers = {plain_name(name): each for name, each in modules if isinstance(each, Router)}
         if not (groups := self._recipe.groups([param for param in model.parameters() if param.requires_grad])):
             raise ValueError(f"model: expected a parameter to train, got a {type(model).__name__} without one")
         # Schedulers that cycle the momentum look for it here.
         super().__init__(groups, {"lr": lr, "momentum": 0.95}, group)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's norm before clipping. Only reading its value waits for the device."""
+        return getattr(self, "_grad_norm", None)
+
+    @property
+    def expert_load(self) -> Mapping[str, ExpertLoad]:
+        """Each router's load in the last step, by its name."""
+        return getattr(self, "_expert_load", {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -74,14 +87,11 @@ class HybridOptimizer(TakesLossScale, Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters of the model, such as thawed ones. The recipe groups them, and the given settings win."""
-        groups = [param_group]
-        if "param_names" not in param_group or "rule" not in param_group:
-            params = param_group["params"]
-            listed = [params] if isinstance(params, Tensor) else [p[1] if isinstance(p, tuple) else p for p in params]
-            groups = self._recipe.groups(listed, {name: param_group[name] for name in param_group if name != "params"})
+        groups = [param_group] if isinstance(param_group, Group) else self._recipe.added_groups(param_group)
         before = len(self.param_groups)
         try:
             for group in groups:
+                check.number("lr_factor", group["lr_factor"])
                 # A new group joins the schedule where it stands.
                 super().add_param_group(Group({"lr": self.param_groups[0]["lr"]} | group if before else group))
                 if group["rule"] == "adamw":
@@ -110,14 +120,11 @@ class HybridOptimizer(TakesLossScale, Optimizer):
     def _rate(self, group: Any) -> float | Tensor:
         return group.rate()
 
-    def _judge(self, norm: Tensor, params: list[Any]) -> tuple[Tensor, Tensor | None]:
-        scale, overflow = (getattr(self, name, None) for name in ("grad_scale", "found_inf"))
+    def _judge(self, norm: Tensor) -> tuple[Tensor, Tensor | None]:
+        scale = getattr(self, "grad_scale", None)
         factor = None if scale is None else scale.to(norm).reciprocal()
-        self.grad_norm = norm = norm if factor is None else norm * factor
+        self._grad_norm = norm = norm if factor is None else norm * factor
         finite = norm < math.inf
-        if overflow is not None:
-            finite &= overflow.to(norm.device) == 0
-        finite = sharded.on_all_ranks(finite, params)
         if self.max_grad_norm is not None:
             clipped = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
             factor = clipped if factor is None else clipped * factor
@@ -127,34 +134,9 @@ class HybridOptimizer(TakesLossScale, Optimizer):
         if self._routers:
             # An adapter's checkpoint would not hold the bias of a frozen router.
             frozen = {router for router in self._routers.values() if not router.weight.requires_grad}
-            self.expert_load = balance_routers(self._routers, self.balance_rate, self._replicas.group, finite, frozen)
+            self._expert_load = balance_routers(self._routers, self.balance_rate, self._replicas.group, finite, frozen)
 
     def __repr__(self) -> str:
         lines = [f"max_grad_norm={self.max_grad_norm}, balance_rate={self.balance_rate}, routers={len(self._routers)}"]
-        for group in self.param_groups:
-            shown = [name for name in ("lr_factor", "weight_decay", "split_rows") if group.get(name) is not None]
-            settings = ", ".join(f"{name}={_brief(group[name])}" for name in ("lr", *shown))
-            lines.append(f"{group['rule']}: {sum(param.numel() for param in group['params']):,} values, {settings}")
-            lines += _listed(dict(zip(group["param_names"], group["params"], strict=True)))
-        if frozen := self._recipe.left_out(self.param_groups):
-            lines += ["not trained:", *_listed(frozen)]
-        return "HybridOptimizer(" + "".join(f"\n  {line}" for line in lines) + "\n)"
-
-
-def _brief(value: Any) -> str:
-    if not isinstance(value, list | tuple):
-        return f"{float(value):g}"
-    return " + ".join(f"{len(list(same))} × {rows}" for rows, same in itertools.groupby(value))
-
-
-def _listed(params: Mapping[str, Tensor]) -> list[str]:
-    """A line for each parameter. Those that differ only in their first index share one."""
-    alike: dict[tuple[str, str, torch.Size], list[str]] = {}
-    for name, param in params.items():
-        found = re.search(r"(?<![^.])\d+(?![^.])", name)
-        before, index, after = (name[: found.start()], found[0], name[found.end() :]) if found else (name, "", "")
-        alike.setdefault((before, after, param.shape), []).append(index)
-    return [
-        f"  {before}{indices[0] if len(indices) == 1 else '{' + ','.join(indices) + '}'}{after} {list(shape)}"
-        for (before, after, shape), indices in alike.items()
-    ]
+        lines += describe(self.param_groups, self._recipe)
+        return f"{type(self).__name__}(" + "".join(f"\n  {line}" for line in lines) + "\n)"

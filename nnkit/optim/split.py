@@ -1,18 +1,15 @@
 """Which of a model's parameters suit SinkhornOptimizer."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from nnkit.modules.engram import Engram
+from nnkit.optim._layers import named_layers, weights_of
 
-_NOT_TOKENS = re.compile(r"pos|wpe|type|segment|bias")
-# Inside PEFT's wrappers: the layer itself, and what is only added to it.
-_WRAPPED = ("base_layer", "original_module")
-_ADAPTER = re.compile(r"(?<![^.])lora_")
-_INSIDE_WRAPPER = re.compile(rf"{_ADAPTER.pattern}|\.(base_layer|original_module|modules_to_save)(\.|$)")
+NOT_TOKENS = re.compile(r"pos|wpe|type|segment|bias")
 _HEAD_NAMES = ("lm_head", "head", "output", "unembed", "embed_out")
 
 
@@ -33,63 +30,45 @@ def split_parameters(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
-    chosen = find_tables(model, tables)
+    # Saved optimizer state depends on the result, so a layer that is compiled on its own still goes by another name.
+    owners = token_tables(model, named_layers(model, through=())) if tables is None else list(tables)
+    known = set(model.parameters())
+    for owner in owners:
+        if not _has_matrix(owner) or not known.issuperset(weights_of(owner)):
+            raise ValueError(
+                f"tables: expected modules of the model with a matrix `weight`, got {type(owner).__name__}"
+            )
+    chosen = {weight for owner in (*engram_tables(model), *owners) for weight in weights_of(owner)}
     trainable = [param for param in model.parameters() if param.requires_grad]
     return [p for p in trainable if p in chosen], [p for p in trainable if p not in chosen]
 
 
-def find_tables(model: nn.Module, tables: Iterable[nn.Module] | None = None) -> set[Tensor]:
-    """Frozen ones too."""
-    memories = [module.embed for module in model.modules() if isinstance(module, Engram)]
-    owners, known = _token_tables(model, memories) if tables is None else list(tables), set(model.parameters())
-    for owner in owners:
-        if not _has_matrix(owner) or known.isdisjoint(_copies(owner)):
-            raise ValueError(
-                f"tables: expected modules of the model with a matrix `weight`, got {type(owner).__name__}"
-            )
-    return {param for owner in (*memories, *owners) for param in _copies(owner)}
+def engram_tables(model: nn.Module) -> list[nn.Module]:
+    return [module.embed for module in model.modules() if isinstance(module, Engram)]
 
 
-def unwrapped(model: Any) -> nn.Module:
-    """The model inside DistributedDataParallel and torch.compile."""
-    for name, child in model.named_children():
-        if name == "_orig_mod" or isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            return unwrapped(child)
-    return model
+def token_tables(model: Any, layers: Mapping[nn.Module, str]) -> list[nn.Module]:
+    """The token embeddings, then the heads. `layers` are the model's, with their names."""
+    try:
+        declared = model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        declared = None
+    # A model of images declares its patches' convolution, or nothing.
+    embeddings = [declared] if _has_matrix(declared) else []
+    memories = engram_tables(model)
+    embeddings = embeddings or [
+        layer
+        for layer, name in layers.items()
+        if isinstance(layer, nn.Embedding) and layer not in memories and not NOT_TOKENS.search(name)
+    ]
+    shapes = [weight.shape for embedding in embeddings for weight in weights_of(embedding)]
+    vocabularies = {shape[0] for shape in shapes}
+    linears = [layer for layer in layers if isinstance(layer, nn.Linear)]
+    heads = [layer for layer in linears if layers[layer] in _HEAD_NAMES and layer.out_features in vocabularies]
+    # Where the vocabulary is as large as the model is wide, the last layer's size proves nothing.
+    telling = vocabularies - {shape[-1] for shape in shapes}
+    return embeddings + (heads or [layer for layer in linears[-1:] if layer.out_features in telling])
 
 
 def _has_matrix(module: Any) -> bool:
-    return isinstance(weight := getattr(module, "weight", None), Tensor) and weight.ndim == 2
-
-
-def _copies(owner: Any) -> list[nn.Parameter]:
-    """The parameters that stand for a module's weight. Adapters' wrappers and parametrizations keep it further in."""
-    named = owner.named_parameters()
-    return [param for name, param in named if param.shape == owner.weight.shape and not _ADAPTER.search(name)]
-
-
-def _token_tables(model: Any, memories: Iterable[nn.Module]) -> list[Any]:
-    named: list[tuple[str, Any]] = [
-        (path.rpartition(".")[2], module) for path, module in model.named_modules() if not _INSIDE_WRAPPER.search(path)
-    ]
-    try:
-        # A model of images declares its patches' projection, or nothing.
-        embeddings = [declared] if _has_matrix(declared := model.get_input_embeddings()) else []
-    except (AttributeError, NotImplementedError):
-        embeddings = [
-            module
-            for name, module in named
-            if _is_a(module, nn.Embedding) and module not in memories and not _NOT_TOKENS.search(name)
-        ]
-    vocabularies = {embedding.weight.shape[0] for embedding in embeddings}
-    linears = [(name, module) for name, module in named if _is_a(module, nn.Linear)]
-    heads = [module for name, module in linears if name in _HEAD_NAMES and len(module.weight) in vocabularies]
-    # Where the vocabulary is as large as the model is wide, the last layer's size proves nothing.
-    telling = vocabularies - {embedding.weight.shape[1] for embedding in embeddings}
-    return embeddings + (heads or [module for _, module in linears[-1:] if len(module.weight) in telling])
-
-
-def _is_a(module: nn.Module, kind: type) -> bool:
-    """Whether it is one, or PEFT's wrapper of one."""
-    inner = (child for name, child in module.named_children() if name in _WRAPPED)
-    return isinstance(next(inner, module), kind) and _has_matrix(module)
+    return isinstance(module, nn.Module) and any(weight.ndim == 2 for weight in weights_of(module))
