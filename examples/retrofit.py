@@ -10,7 +10,7 @@ import copy
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -93,15 +93,12 @@ def fine_tune(
 ) -> tuple[Tensor, Tensor]:
     """Train every weight, and return each held-out sequence's loss before and after."""
     before = held_out_losses(model, data)
-    optimizers = build_optimizers(model, new, flags)
+    optimizer = build_optimizer(model, new, flags)
     # Warm up for a tenth of the steps, then fall in a straight line.
     warmup = math.ceil(flags.steps / 10)
-    schedules = [
-        torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda done: min((done + 1) / warmup, (flags.steps - done) / (flags.steps - warmup + 1))
-        )
-        for optimizer in optimizers
-    ]
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda done: min((done + 1) / warmup, (flags.steps - done) / (flags.steps - warmup + 1))
+    )
     # Both runs get the same dropout.
     torch.manual_seed(flags.seed)
     model.train()
@@ -109,13 +106,12 @@ def fine_tune(
         for step, batch in enumerate(bar, 1):
             loss = losses(model, batch).mean()
             loss.backward()
-            norm = nnkit.clip_grad_norm_(model.parameters(), 1.0).item()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            norm = float(cast(Tensor, optimizer.grad_norm))
             if not math.isfinite(loss.item() + norm):
                 raise diverged(f"at step {step} the loss is {loss.item()} and the gradient's norm {norm}", new)
-            for optimizer, schedule in zip(optimizers, schedules, strict=True):
-                optimizer.step()
-                optimizer.zero_grad()
-                schedule.step()
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
     after = held_out_losses(model, data)
     if not after.isfinite().all():
@@ -127,18 +123,16 @@ def diverged(symptom: str, new: list[nn.Parameter]) -> UserError:
     return UserError(f"{symptom}; try a lower {'--lr or --new-lr' if new else '--lr'}")
 
 
-def build_optimizers(model: Any, new: list[nn.Parameter], flags: argparse.Namespace) -> list[torch.optim.Optimizer]:
+def build_optimizer(model: Any, new: list[nn.Parameter], flags: argparse.Namespace) -> nnkit.HybridOptimizer:
     """AdamW for all but Engram's table. The new parameters have everything to learn, so their rate is higher."""
     # tables=[] leaves the pretrained embedding and head with AdamW, as in the plain run.
     tables, rest = nnkit.split_parameters(model, tables=[])
-    added = set(new)
-    groups: list[dict[str, Any]] = [
-        {"params": [param for param in rest if param not in added], "lr": flags.lr},
-        {"params": [param for param in rest if param in added], "lr": flags.new_lr},
-    ]
+    added, factor = set(new), flags.new_lr / flags.lr
     # Weight decay would pull mHC away from the identity.
-    adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=flags.device.type in ("cpu", "cuda"))
-    return [adam, nnkit.SinkhornOptimizer(tables, ENGRAM_LR_SCALE * flags.new_lr)] if tables else [adam]
+    adamw = {"rule": "adamw", "eps": 1e-8, "weight_decay": 0.0}
+    overrides = {param: adamw | {"lr_factor": factor if param in added else 1.0} for param in rest}
+    overrides |= {table: {"lr_factor": ENGRAM_LR_SCALE * factor} for table in tables}
+    return nnkit.HybridOptimizer(model, flags.lr, overrides=overrides)
 
 
 def losses(model: Any, batch: Tensor) -> Tensor:

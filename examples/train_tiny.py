@@ -1,4 +1,4 @@
-"""Train a small language model with nnkit's mHC, Engram, MoE and Sinkhorn optimizer.
+"""Train a small language model with nnkit's mHC, Engram, MoE and HybridOptimizer.
 
     python examples/train_tiny.py --help
     torchrun --nproc-per-node 2 examples/train_tiny.py
@@ -21,47 +21,24 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from tiny import UserError, command_line, graphs, report
+from tiny import UserError, command_line, graphs, recipe, report
 from tiny.decoding import Decoder
 from tiny.model import Transformer
 from tiny.ranks import Ranks, launched
-from tiny.readback import start_reading
 from tiny.run_folder import Row, RunFolder
 from tiny.settings import Settings
 from tiny.text import Corpus, load_text
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
 import nnkit
 
-ENGRAM_LR_SCALE = 5
 PROMPT_BYTES = 64
 EXIT_ERROR, EXIT_INTERRUPTED = 2, 130
 
 
-def build_optimizers(model: Transformer, settings: Settings, device: torch.device) -> list[torch.optim.Optimizer]:
-    """SinkhornOptimizer for the tables and AdamW for the rest. A group's `lr_scale` multiplies the schedule."""
-    tables, rest = nnkit.split_parameters(model)
-    engram_tables = {module.embed.weight for module in model.modules() if isinstance(module, nnkit.Engram)}
-    table_groups = [
-        {"params": [table], "lr_scale": ENGRAM_LR_SCALE if table in engram_tables else 1, "weight_decay": 0.0}
-        for table in tables
-    ]
-    groups = [
-        {"params": [param for param in rest if param.ndim > 1], "lr_scale": 1, "weight_decay": 0.1},
-        {"params": [param for param in rest if param.ndim <= 1], "lr_scale": 1, "weight_decay": 0.0},
-    ]
-    optimizers: list[torch.optim.Optimizer] = []
-    if settings.sinkhorn:
-        optimizers.append(nnkit.SinkhornOptimizer(table_groups, settings.lr))
-    else:
-        groups += table_groups
-    optimizers.append(torch.optim.AdamW(groups, settings.lr, betas=(0.9, 0.95), fused=device.type in ("cpu", "cuda")))
-    return optimizers
-
-
 class Trainer:
-    """The model, its optimizers and one row of metrics for each step so far. Every rank holds the same."""
+    """The model, its optimizer and one row of metrics for each step so far. Every rank holds the same."""
 
     def __init__(
         self,
@@ -77,18 +54,23 @@ class Trainer:
         with device:
             self.model = Transformer(settings, recompute)
         self.replica = self.model if settings.host_tables else self.ranks.replicate(self.model)
-        # Listed once, because a step is bound by the host, and walking the model takes its time.
-        self.parameters = list(self.model.parameters())
-        self.routers: Any = nn.ModuleList(module for module in self.model.modules() if isinstance(module, nnkit.Router))
-        self.optimizers = build_optimizers(self.model, settings, device)
+        self.optimizer = self.new_optimizer()
         self.history: list[Row] = []
-        self.replayed = graphs.ReplayedGradients(self.gradients, self.parameters) if graph else None
+        self.replayed = graphs.ReplayedStep(self.update, device) if graph else None
+
+    def new_optimizer(self) -> nnkit.HybridOptimizer:
+        """It also clips the gradients and balances the experts, and finds DistributedDataParallel by itself."""
+        model, settings = self.model, self.settings
+        overrides = recipe.overrides(model, settings)
+        return nnkit.HybridOptimizer(model, settings.lr, balance_rate=settings.balance_rate, overrides=overrides)
 
     def step(self) -> Row:
         step = len(self.history) + 1
         lr = self.settings.learning_rate(step)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
         batch = self.corpus.training_batch(self.settings.batch_size, self.settings.seed, step)
-        measured = self.update(lr, (self.replayed or self.gradients)(batch))
+        measured: Row = {name: tensor.tolist() for name, tensor in (self.replayed or self.update)(batch).items()}
         value, size = measured.pop("loss"), measured.pop("norm")
         if not math.isfinite(value + size):
             raise UserError(f"at step {step} the loss is {value} and the gradient's norm {size}; try a lower --lr")
@@ -96,42 +78,26 @@ class Trainer:
         self.history.append(row)
         return row
 
-    def gradients(self, whole_batch: Tensor) -> dict[str, Tensor]:
-        """Forward, backward, clipping and balancing, none of which waits for the device. Returns what they measure."""
+    def update(self, whole_batch: Tensor) -> dict[str, Any]:
+        """Forward, backward and the optimizer, none of which waits for the device. Returns what they measure."""
         batch, share = self.ranks.share(whole_batch)
         loss = self.loss(batch) * share
         # DistributedDataParallel averages the ranks' gradients, and the batch's is their sum.
-        (loss * self.ranks.size).backward()
-        norm = nnkit.clip_grad_norm_(self.parameters, 1.0)
-        balance = self.balance(is_idle=share == 0) if self.settings.moe else {}
-        return {"loss": self.ranks.sum(loss.detach()), "norm": norm, **balance}
+        # The optimizer skips gradients that are not finite, which those of an infinite loss need not be.
+        (loss * torch.where(loss.isfinite(), self.ranks.size, math.nan)).backward()
+        if share == 0:
+            # This rank has repeated another's tokens.
+            for module in self.model.modules():
+                if isinstance(module, nnkit.Router):
+                    module.expert_counts.zero_()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
-    def update(self, lr: float, measurements: dict[str, Tensor]) -> Row:
-        """Step the optimizers if the loss and the norm are finite, and read the measurements in the step's one wait."""
-        read = start_reading(measurements)
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr * group["lr_scale"]
-        # A fused AdamW can skip its own update, as it does for GradScaler. So it keeps the device busy during the wait.
-        guarded = [optimizer for optimizer in self.optimizers if optimizer.defaults.get("fused")]
-        for optimizer in guarded:
-            vars(optimizer)["found_inf"] = (~(measurements["loss"] + measurements["norm"]).isfinite()).float()
-            optimizer.step()
-        measured = read()
-        for optimizer in self.optimizers:
-            if optimizer not in guarded and math.isfinite(measured["loss"] + measured["norm"]):
-                optimizer.step()
-            optimizer.zero_grad()
+        measured = {"loss": self.ranks.sum(loss.detach()), "norm": self.optimizer.grad_norm}
+        if loads := self.optimizer.expert_load.values():
+            layers = nnkit.ExpertLoad(torch.stack([load.counts for load in loads]))
+            measured |= {"max_violation": layers.max_violation.max(), "expert_load": layers.counts}
         return measured
-
-    def balance(self, is_idle: bool) -> dict[str, Tensor]:
-        """Move the routers' biases towards the experts that were idle in this step, and measure its load."""
-        if is_idle:
-            for router in self.routers:
-                router.expert_counts.zero_()
-        loads = nnkit.balance_experts(self.routers, self.settings.balance_rate, group=self.ranks.group).values()
-        layers = nnkit.ExpertLoad(torch.stack([load.counts for load in loads]))
-        return {"max_violation": layers.max_violation.max(), "expert_load": layers.counts}
 
     def loss(self, batch: Tensor) -> Tensor:
         model = self.replica if self.model.training else self.model
@@ -167,10 +133,9 @@ class Trainer:
         self.model.train()
 
     def state_dict(self) -> dict[str, Any]:
-        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
         return {
             "model": self.model.state_dict(),
-            "optimizers": optimizers,
+            "optimizer": self.optimizer.state_dict(),
             "history": self.history,
             "text_digest": self.corpus.digest,
         }
@@ -181,10 +146,8 @@ class Trainer:
         if not state["history"]:
             return
         self.model.load_state_dict(state["model"])
-        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-            # The run may have started on a kind of device that has a fused AdamW, or lacks one.
-            own = {"fused": optimizer.defaults["fused"]} if "fused" in optimizer.defaults else {}
-            optimizer.load_state_dict(saved | {"param_groups": [group | own for group in saved["param_groups"]]})
+        saved = state.get("optimizer") or recipe.merged_state(state["optimizers"], self.model, self.optimizer)
+        self.optimizer.load_state_dict(saved)
         self.history = state["history"]
 
 

@@ -18,7 +18,8 @@ _SWITCHES = {
     "mhc": "use a plain residual instead of mHC",
     "engram": "leave Engram out",
     "moe": "use a dense SwiGLU instead of MoE",
-    "sinkhorn": "train the tables with AdamW too",
+    "sinkhorn": "train the tables with AdamW",
+    "muon": "train the other matrices with AdamW",
 }
 _BACKENDS = ("auto", "eager", "triton", "tilelang")
 _SETTING_NAMES = {field.name for field in dataclasses.fields(Settings)}
@@ -54,7 +55,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--device", type=_device, help="such as cpu, cuda:1 or npu; default: the accelerator, if there is one")
     add("--backend", choices=_BACKENDS, default=nnkit.get_backend(), help="default: %(default)s")
     add("--compile", action="store_true", help="run the model through torch.compile")
-    add("--graph", action="store_true", help="replay forward and backward as one CUDA graph")
+    add("--graph", action="store_true", help="replay each step as one CUDA graph")
     add("--recompute", action="store_true", help="save memory by rebuilding mHC's streams in backward")
     add("--checkpoint-every", type=_integer(1), metavar="N", help="steps between checkpoints")
     add("--no-checkpoint", dest="checkpoint", action="store_false", help="never save, not even on Ctrl-C")

@@ -1,11 +1,11 @@
 """CUDA graphs, which spare the host from launching each of a step's kernels."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import nnkit
 from tiny.settings import Settings
@@ -48,22 +48,18 @@ def capture(stream: torch.cuda.Stream, call: Callable[[], Result]) -> tuple[torc
         return graph, call()
 
 
-class ReplayedGradients:
-    """Stands in for a function that fills the parameters' gradients from a batch, and returns measurements.
+class ReplayedStep:
+    """Stands in for a function that trains on a batch, ends with `zero_grad()`, and returns measurements.
 
     The first call runs it, the second captures it, and from then on a call is one launch. No step is taken twice.
     """
 
-    def __init__(self, function: Callable[[Tensor], dict[str, Tensor]], parameters: Sequence[nn.Parameter]) -> None:
-        self.function, self.parameters = function, parameters
-        self.stream = torch.cuda.Stream(parameters[0].device)
+    def __init__(self, function: Callable[[Tensor], dict[str, Tensor]], device: torch.device) -> None:
+        self.function, self.stream = function, torch.cuda.Stream(device)
         self.batch: Tensor | None = None
         self.graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, batch: Tensor) -> dict[str, Tensor]:
-        # A captured addition to a gradient would go on adding across steps.
-        if any(param.grad is not None for param in self.parameters):
-            raise ValueError("a graph cannot accumulate gradients; set them to None first, as zero_grad() does")
         if self.batch is None:
             first = self.batch = batch.clone()
             return warm_up(self.stream, lambda: self.function(first))
@@ -72,9 +68,5 @@ class ReplayedGradients:
         held = self.batch.copy_(batch)
         if self.graph is None:
             self.graph, self.measurements = capture(self.stream, lambda: self.function(held))
-            self.gradients = [param.grad for param in self.parameters]
         self.graph.replay()
-        # zero_grad has let go of the tensors that the graph writes.
-        for param, gradient in zip(self.parameters, self.gradients, strict=True):
-            param.grad = gradient
         return self.measurements

@@ -107,7 +107,7 @@ def residual(branch: nn.Module, settings: Settings) -> nn.Module:
 
 def feed_forward(settings: Settings) -> nn.Module:
     if settings.moe:
-        # Each step calls nnkit.balance_experts, or a few experts would take every token.
+        # HybridOptimizer balances its router, or a few experts would take every token.
         return nnkit.MoE(settings.width, settings.expert_size, settings.experts, settings.top_k)
     # As wide as the experts that one token meets: its top_k and the shared one.
     size = settings.expert_size * (settings.top_k + 1)

@@ -32,10 +32,6 @@ class Ranks:
         """Whether torchrun started this process."""
         return self._store is not None
 
-    @property
-    def group(self) -> dist.ProcessGroup | None:
-        return None if self._store is None else dist.group.WORLD
-
     def connect(self, device: torch.device) -> torch.device:
         """Form the process group, and return this rank's device of `device`'s kind."""
         if self._store is None:

@@ -10,7 +10,7 @@ import nnkit
 from tiny.run_folder import Row
 from tiny.settings import Settings
 
-# The first steps compile kernels and allocate the optimizers' state.
+# The first steps compile kernels and allocate the optimizer's state.
 _UNTIMED_STEPS = 5
 _LOAD_STEPS = 20
 
@@ -18,8 +18,8 @@ _LOAD_STEPS = 20
 def describe_model(model: nn.Module, settings: Settings, device: torch.device) -> str:
     parts = _enabled({"mHC": settings.mhc, "Engram": settings.engram, "MoE": settings.moe}) or "plain transformer"
     size = sum(param.numel() for param in model.parameters())
-    optimizers = "Sinkhorn + AdamW" if settings.sinkhorn else "AdamW"
-    return f"Model: {parts}; {size:,} parameters; {optimizers}; {settings.dtype} on {device}"
+    rules = "Muon + " * settings.muon + "Sinkhorn + " * settings.sinkhorn + "AdamW"
+    return f"Model: {parts}; {size:,} parameters; {rules}; {settings.dtype} on {device}"
 
 
 def describe_load(history: list[Row]) -> str:

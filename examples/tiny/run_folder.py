@@ -19,7 +19,7 @@ from tiny import UserError
 
 Row = dict[str, Any]
 
-_FORMAT_VERSION = 3
+_FORMAT_VERSION = 4
 _DEFAULT_PARENT = Path("runs")
 
 
@@ -137,11 +137,13 @@ class RunFolder:
         except (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, RuntimeError, ValueError):
             raise UserError(f"--resume: {path} is damaged, or is not a checkpoint of this script") from None
         version = state.get("format_version") if isinstance(state, dict) else None
-        if version not in range(1, _FORMAT_VERSION + 1):
+        if not isinstance(version, int) or not 1 <= version <= _FORMAT_VERSION:
             raise UserError(f"--resume: {path} has format version {version}, expected up to {_FORMAT_VERSION}")
         if version == 1:
             # It had each MoE in a wrapper.
             state["model"] = {name.replace(".moe.", "."): tensor for name, tensor in state["model"].items()}
+        if version < 4:
+            state["settings"]["muon"] = False
         # The text of a run that began before format 3 is without its linked subfolders.
         state.setdefault("follow_links", False)
         return state

@@ -21,6 +21,7 @@ class Settings:
     engram: bool = True
     moe: bool = True
     sinkhorn: bool = True
+    muon: bool = True
     host_tables: bool = False
 
     dtype: str

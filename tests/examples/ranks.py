@@ -14,10 +14,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from tests.examples.runs import PRESETS, shrunk, train_tiny
 
 ONE_LAYER = {"layers": 1, "engram_layers": (0,)}
+# While mHC's streams are equal, some of its gradients are only rounding. The default recipe's epsilon of 1e-20 makes
+# whole steps of them, so runs that have both do not agree in those weights.
 RUNS = {
-    "uneven": "--steps 4 --batch-size 3",
-    "idle": "--steps 4 --batch-size 1 --recompute",
-    "resumed": "--steps 4 --batch-size 3 --resume",
+    "uneven": "--steps 4 --batch-size 3 --no-mhc",
+    "idle": "--steps 4 --batch-size 1 --recompute --no-muon",
+    "resumed": "--steps 4 --batch-size 3 --no-mhc --resume",
     "compiled": "--steps 4 --batch-size 3 --no-mhc --no-engram --compile",
 }
 

@@ -22,7 +22,7 @@ import train_tiny  # noqa: E402
 from tiny.settings import PRESETS  # noqa: E402
 
 SMALL = "--data text.txt --device cpu --backend auto --batch-size 2 --seq-len 16 --eval-every 4 --sample-bytes 0"
-SWITCHES = ("mhc", "engram", "moe", "sinkhorn")
+SWITCHES = ("mhc", "engram", "moe", "sinkhorn", "muon")
 
 
 @pytest.fixture(autouse=True)
@@ -96,9 +96,7 @@ def checkpoint(folder):
 
 def assert_same_run(folder, other):
     assert metrics(folder) == metrics(other)
-    tensors = [
-        (state["model"], [o["state"] for o in state["optimizers"]]) for state in map(checkpoint, (folder, other))
-    ]
+    tensors = [(state["model"], state["optimizer"]["state"]) for state in map(checkpoint, (folder, other))]
     torch.testing.assert_close(*tensors, rtol=0, atol=0)
 
 

@@ -33,7 +33,9 @@ def test_default_folders_are_fresh_and_the_seed_decides_the_run(train):
     assert [len(metrics(f"runs/{number}")) for number in (1, 2, 3)] == [2, 2, 3]
 
 
-@pytest.mark.parametrize("flags", ["", "--no-mhc --no-sinkhorn --seed 3", "--host-tables --engram-table-size 70"])
+@pytest.mark.parametrize(
+    "flags", ["", "--no-mhc --no-sinkhorn --no-muon --seed 3", "--host-tables --engram-table-size 70"]
+)
 def test_an_extended_run_equals_an_unbroken_one(train, monkeypatch, flags):
     train(f"--steps 9 --out whole {flags}")
     train(f"--steps 3 --out parts {flags}")
@@ -95,17 +97,17 @@ def test_a_run_that_died_before_its_first_checkpoint_can_start_afresh(train):
 def test_a_run_of_format_2_goes_on_without_its_linked_subfolders(train, refused):
     Path("data").mkdir()
     Path("data/text.txt").write_text(Path("text.txt").read_text())
-    train("--data data --steps 2 --out run")
+    train("--data data --steps 2 --out new")
     Path("more").mkdir()
     Path("more/text.txt").write_text("more")
     Path("data/more").symlink_to("../more")
-    refused("--data data --steps 3 --out run --resume", "the text is not the one")
-    state = checkpoint("run")
-    del state["follow_links"]
-    torch.save(state | {"format_version": 2}, "run/checkpoint.pt")
-    for steps in (3, 4):
-        train(f"--data data --steps {steps} --out run --resume")
-    assert len(metrics("run")) == 4
+    refused("--data data --steps 3 --out new --resume", "the text is not the one")
+    Path("old").mkdir()
+    state = torch.load(Path(__file__).parent / "old_runs/2-no-sinkhorn.pt", weights_only=True)
+    torch.save(state | {"text_digest": checkpoint("new")["text_digest"]}, "old/checkpoint.pt")
+    for steps in (4, 5):
+        train(f"--data data --steps {steps} --out old --resume")
+    assert len(metrics("old")) == 5
 
 
 def test_ctrl_c_saves_a_run_that_resumes_exactly(train, capsys):
@@ -169,16 +171,6 @@ def test_an_npu_needs_torch_npu_and_nothing_else_imports_it(refused, monkeypatch
     refused("--device tpu", "--device: expected a device of this machine")
 
 
-def test_a_run_resumes_where_adamw_is_not_fused(train, monkeypatch):
-    train("--steps 4 --out whole")
-    train("--steps 2 --out moved")
-    build = train_tiny.build_optimizers
-    monkeypatch.setattr(train_tiny, "build_optimizers", lambda *given: build(*given[:2], torch.device("meta")))
-    train("--steps 4 --out moved --resume")
-    assert not checkpoint("moved")["optimizers"][1]["param_groups"][0]["fused"]
-    assert losses("moved") == pytest.approx(losses("whole"), abs=1e-5)
-
-
 def test_a_run_is_neither_overwritten_nor_resumed_as_another(train, refused):
     train("--steps 2 --out run")
     refused("--out run", "already holds a run; add --resume")
@@ -186,6 +178,7 @@ def test_a_run_is_neither_overwritten_nor_resumed_as_another(train, refused):
     refused("--out run --resume --seed 1", "started with --seed 0")
     refused("--out run --resume --preset gpu", "started with --preset tiny")
     refused("--out run --resume --no-moe", "started without --no-moe")
+    refused("--out run --resume --no-muon", "started without --no-muon")
     Path("text.txt").write_text(Path("text.txt").read_text().replace("7", "8"))
     refused("--out run --resume", "the text is not the one")
 
@@ -198,8 +191,8 @@ def test_a_damaged_checkpoint_is_refused(train, refused):
     for damaged in (b"", whole[: len(whole) // 2], whole.replace(weights, weights[::-1])):
         path.write_bytes(damaged)
         refused("--out run --resume", "is damaged")
-    torch.save(state | {"format_version": 4}, path)
-    refused("--out run --resume", "format version 4, expected up to 3")
+    torch.save(state | {"format_version": 5}, path)
+    refused("--out run --resume", "format version 5, expected up to 4")
 
 
 def test_the_checkpoint_can_be_skipped(train, refused):

@@ -1,5 +1,6 @@
-"""The example's --graph: a step's forward and backward as one CUDA graph."""
+"""The example's --graph: a whole step as one CUDA graph."""
 
+import copy
 import math
 import weakref
 
@@ -29,7 +30,7 @@ def graphed_trainer(device):
         ("bfloat16", "--recompute"),
         ("bfloat16", "--compile"),
         ("bfloat16", "--backend eager"),
-        ("float32", "--no-mhc --no-engram --no-moe --no-sinkhorn"),
+        ("float32", "--no-mhc --no-engram --no-moe --no-sinkhorn --no-muon"),
     ],
 )
 def test_a_graph_changes_no_loss_and_no_weight(train, shrink, monkeypatch, device, dtype, flags):
@@ -52,15 +53,18 @@ def test_a_graph_changes_no_loss_and_no_weight(train, shrink, monkeypatch, devic
 
 
 @pytest.mark.gpu
-def test_the_model_is_one_launch_a_step(device):
+def test_a_step_is_one_launch(device):
     trainer, passes = graphed_trainer(device), []
-    trainer.model.register_forward_hook(lambda *_: passes.append(1))
+    trainer.model.register_forward_hook(lambda *_: passes.append("model"))
+    trainer.optimizer.register_step_post_hook(lambda *_: passes.append("optimizer"))
     trainer.step()
     trainer.step()
+    batch = trainer.corpus.training_batch(2, 0, 3)
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler, forbidden_syncs():
         for _ in range(3):
-            trainer.step()
-    assert len(passes) == 2
+            trainer.replayed(batch)
+    assert passes == ["model", "optimizer"] * 2
+    assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {5}
     assert sum(event.name.startswith("cudaGraphLaunch") for event in profiler.events()) == 3
 
 
@@ -70,20 +74,18 @@ def test_a_replayed_step_that_is_not_finite_is_never_applied(device):
     for _ in range(3):
         trainer.step()
     trainer.model.norm.weight.data[0] = math.inf
-    before = [param.detach().clone() for param in trainer.parameters]
+    state = trainer.model.state_dict(), list(trainer.optimizer.state.values())
+    before = copy.deepcopy(state)
     with pytest.raises(train_tiny.UserError, match="at step 4"):
         trainer.step()
-    torch.testing.assert_close([param.detach() for param in trainer.parameters], before, rtol=0, atol=0)
+    torch.testing.assert_close(state, before, rtol=0, atol=0)
 
 
 @pytest.mark.gpu
-def test_accumulating_and_another_shape_are_refused(device):
+def test_another_shape_is_refused(device):
     trainer = graphed_trainer(device)
-    batch = trainer.corpus.training_batch(2, 0, 1)
-    trainer.replayed(batch)
-    with pytest.raises(ValueError, match="cannot accumulate"):
-        trainer.replayed(batch)
-    trainer.model.zero_grad()
+    trainer.step()
+    batch = trainer.corpus.training_batch(2, 0, 2)
     with pytest.raises(ValueError, match=r"expected a batch of shape \(2, 17\), got \(1, 17\)"):
         trainer.replayed(batch[:1])
     assert math.isfinite(trainer.step()["loss"])

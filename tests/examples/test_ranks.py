@@ -24,7 +24,7 @@ def assert_same_within_rounding(folder, other):
     # Adam divides a gradient by its own size, which magnifies the rounding of the smallest.
     torch.testing.assert_close(state["model"], expected["model"], rtol=0, atol=5e-4)
     # It also hides a wrong scale of them all, which its moments show.
-    moments = ([optimizer["state"] for optimizer in each["optimizers"]] for each in (state, expected))
+    moments = (each["optimizer"]["state"] for each in (state, expected))
     torch.testing.assert_close(*moments, rtol=1e-3, atol=1e-5)
 
 
@@ -34,19 +34,19 @@ def _no_drawing(monkeypatch):
 
 
 def test_two_ranks_make_the_run_of_one_process_and_end_together():
-    process = launch("--steps 100000 --batch-size 3 --out two", ranks=2)
+    process = launch("--steps 100000 --batch-size 3 --no-muon --out two", ranks=2)
     out, err = interrupt(process, "two", signal.SIGTERM)
     assert out.count("Ranks: 2") == out.count("Model:") == out.count("--resume --out two") == 1, out + err
     assert checkpoint("two")["history"] == metrics("two")
     steps = len(metrics("two")) + 1
     train_in_process(f"--steps {steps} --batch-size 3 --out two --resume")
-    train_in_process(f"--steps {steps} --batch-size 3 --out one")
+    train_in_process(f"--steps {steps} --batch-size 3 --no-muon --out one")
     assert_same_within_rounding("two", "one")
 
 
 def test_odd_shares_compiling_and_one_ranks_troubles(shrink):
     shrink(**ONE_LAYER)
-    train_in_process("--steps 2 --batch-size 3 --out resumed")
+    train_in_process("--steps 2 --batch-size 3 --no-mhc --out resumed")
     with launch("", ranks=2, script="tests/examples/ranks.py") as process:
         try:
             for name, flags in RUNS.items():

@@ -4,9 +4,11 @@ import copy
 import dataclasses
 import functools
 import itertools
+import json
 import math
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -48,27 +50,33 @@ def test_a_run_learns_and_leaves_its_outputs(shrink, capsys):
     assert "30/30" in err
 
 
-@pytest.mark.parametrize("on", list(itertools.product([True, False], repeat=4)), ids=str)
+# Any four of the switches come in all their combinations.
+@pytest.mark.parametrize("on", [on for on in itertools.product([True, False], repeat=5) if sum(on) % 2], ids=str)
 def test_each_switch_removes_its_part_and_the_rest_trains(train, on):
     on = dict(zip(SWITCHES, on, strict=True))
     train("--steps 4 --sample-bytes 2 --out run " + " ".join(f"--no-{name}" for name in SWITCHES if not on[name]))
     state = checkpoint("run")
     names = " ".join(state["model"])
-    has_sinkhorn = any("gamma" in optimizer["param_groups"][0] for optimizer in state["optimizers"])
-    assert [".fn" in names, ".wkv." in names, ".experts." in names, has_sinkhorn] == list(on.values())
+    rules = {group["rule"] for group in state["optimizer"]["param_groups"]}
+    parts = [".fn" in names, ".wkv." in names, ".experts." in names, "sinkhorn" in rules, "muon" in rules]
+    assert parts == list(on.values())
 
     torch.manual_seed(0)
     for name, initial in train_tiny.Transformer(dataclasses.replace(PRESETS["tiny"].settings, **on)).named_parameters():
         assert not torch.equal(state["model"][name], initial), f"{name} was not trained"
 
 
-def test_sinkhorn_gets_the_tables_and_engram_five_times_the_rate(train):
-    train("--steps 2 --lr 0.01 --out run")
-    state = checkpoint("run")
-    sinkhorn = state["optimizers"][0]
-    shapes = [sinkhorn["state"][group["params"][0]]["momentum_buffer"].shape for group in sinkhorn["param_groups"]]
-    assert shapes == [state["model"][f"{name}.weight"].shape for name in ("embed", "stack.layers.2.embed", "lm_head")]
-    assert [group["lr"] for group in sinkhorn["param_groups"]] == pytest.approx([0.01, 0.05, 0.01])
+@pytest.mark.parametrize("flags", ["", "--no-sinkhorn", "--no-muon", "--no-sinkhorn --no-muon"])
+def test_each_part_has_its_rule_and_engram_five_times_the_rate(train, flags):
+    train(f"--steps 1 --lr 0.01 --out run {flags}")
+    groups = checkpoint("run")["optimizer"]["param_groups"]
+    assert {group["lr"] for group in groups} == {0.005}
+    found = {name: (g["rule"], g["lr_factor"], g["weight_decay"]) for g in groups for name in g["param_names"]}
+    table, matrix = ("adamw" if rule in flags else rule for rule in ("sinkhorn", "muon"))
+    assert found["embed.weight"] == found["lm_head.weight"] == (table, 1, 0)
+    assert found["stack.layers.2.embed.weight"] == (table, 5, 0)
+    assert found["stack.layers.1.sublayer.1.experts.down_proj"] == (matrix, 1, 0.1)
+    assert found["norm.weight"] == ("adamw", 1, 0 if "muon" in flags else 0.1)
 
 
 def test_recompute_keeps_the_curve(train, monkeypatch):
@@ -85,7 +93,7 @@ def test_host_tables_keep_the_curve(train, device):
     train(f"--steps 5 --device {device.type} --out host --host-tables")
     # On a GPU the two tables start from different generators.
     assert losses("host") == pytest.approx(losses("dense"), abs=1e-4 if device.type == "cpu" else 0.1)
-    assert any("row_decay" in state for state in checkpoint("host")["optimizers"][0]["state"].values())
+    assert any("row_decay" in state for state in checkpoint("host")["optimizer"]["state"].values())
 
 
 def test_no_token_sees_a_later_one():
@@ -111,24 +119,21 @@ def test_each_step_logs_its_load_and_moves_the_bias_once(train, capsys, flags):
     assert f"Expert load from step 1 on: the busiest is {excess:.1%} above" in capsys.readouterr().out
 
 
-def test_a_run_of_format_1_resumes_exactly(train, shrink, capsys):
-    shrink(balance_rate=1e-3)
-    train("--steps 5 --out whole")
-    train("--steps 3 --out old")
-    shrink(balance_rate=1e-2)
-    state = checkpoint("old")
-    del state["settings"]["balance_rate"]
-    wrapped = {re.sub(r"\.(?=(gate|experts|shared_experts)\.)", ".moe.", name): name for name in state["model"]}
-    assert "stack.layers.1.sublayer.1.moe.gate.weight" in wrapped
-    for row in state["history"]:
-        del row["expert_load"], row["max_violation"]
-    model = {old: state["model"][name] for old, name in wrapped.items()}
-    torch.save(state | {"format_version": 1, "model": model}, "old/checkpoint.pt")
-    train("--resume --out old")
-    train("--resume --out old --steps 5")
-    assert "Expert load from step 4 on" in capsys.readouterr().out
-    assert metrics("old") == state["history"] + metrics("whole")[3:]
-    torch.testing.assert_close(checkpoint("old")["model"], checkpoint("whole")["model"], rtol=0, atol=0)
+@pytest.mark.parametrize("name", ["1-default", "2-host-tables", "2-no-sinkhorn", "3-no-engram"])
+def test_a_run_of_an_earlier_format_goes_on_as_it_would_have(train, capsys, name):
+    """The commit that losses.json names wrote the checkpoint after step 3, and went on from it to those losses."""
+    stored = Path(__file__).with_name("old_runs")
+    Path("run").mkdir()
+    shutil.copy(stored / f"{name}.pt", "run/checkpoint.pt")
+    for steps in (3, 6, 9):
+        train(f"--resume --out run --steps {steps}")
+    assert losses("run") == pytest.approx(json.loads((stored / "losses.json").read_text())[name]["losses"], abs=1e-5)
+    state = checkpoint("run")
+    assert (state["format_version"], state["settings"]["muon"]) == (4, False)
+    assert {int(each["step"]) for each in state["optimizer"]["state"].values()} == {9}
+    # Format 1 differs in this setting of the tables, and recorded no loads.
+    rounding = {g["stochastic_rounding"] for g in state["optimizer"]["param_groups"] if g["rule"] == "sinkhorn"}
+    assert name != "1-default" or (rounding == {False} and "Expert load from step 4 on" in capsys.readouterr().out)
 
 
 def test_the_gpu_preset_has_a_billion_parameters():
@@ -155,21 +160,32 @@ def test_bfloat16_holds_from_layer_to_layer(shrink, device, mhc):
 def test_the_kernels_give_the_eager_curve(train, shrink, device, capsys, dtype, tolerance):
     pytest.importorskip("triton")
     shrink(dtype=dtype, layers=1, engram_layers=(0,), eval_batches=1)
+    # So few tokens give gradients of low rank, whose rounding Muon would magnify.
     for backend in ("eager", "triton"):
-        train(f"--steps 3 --batch-size 1 --seq-len 8 --device {device} --backend {backend} --out {backend}")
+        train(f"--steps 3 --batch-size 1 --seq-len 8 --no-muon --device {device} --backend {backend} --out {backend}")
     assert "Backend: triton" in capsys.readouterr().out
     assert losses("triton") == pytest.approx(losses("eager"), abs=tolerance)
 
 
 @pytest.mark.gpu
-def test_a_step_waits_for_the_gpu_once_and_never_empties_its_queue(device, monkeypatch):
-    trainer, waits, synchronize = small_trainer(device, dtype="bfloat16"), [], torch.cuda.Event.synchronize
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_kernels_give_the_eager_curve_with_muon(train, shrink, device, dtype):
+    """Both backends orthogonalise in 16 bits, whatever the dtype."""
+    shrink(dtype=dtype)
+    for backend in ("eager", "triton"):
+        train(f"--steps 8 --batch-size 16 --seq-len 64 --lr 0.01 --device {device} --backend {backend} --out {backend}")
+    assert losses("triton") == pytest.approx(losses("eager"), abs=3e-2)
+    assert losses("triton")[-1] < losses("triton")[0] - 0.2
+
+
+@pytest.mark.gpu
+def test_an_update_never_waits_for_the_gpu(device):
+    trainer = small_trainer(device, dtype="bfloat16")
     trainer.step()
-    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waits.append(synchronize(event)))
+    batch = trainer.corpus.training_batch(2, 0, 2)
     with forbidden_syncs():
-        row = trainer.step()
-    assert len(waits) == 1
-    assert 4 < row["loss"] < 6 and sum(row["expert_load"][0]) == 2 * 16 * 2
+        measured = trainer.update(batch)
+    assert 4 < measured["loss"] < 6 and measured["expert_load"][0].sum() == 2 * 16 * 2
 
 
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
@@ -178,7 +194,7 @@ def test_an_update_that_is_not_finite_is_never_applied(device, fault):
     trainer.step()
 
     def state():
-        return trainer.parameters, [list(optimizer.state.values()) for optimizer in trainer.optimizers]
+        return trainer.model.state_dict(), list(trainer.optimizer.state.values())
 
     before, loss = copy.deepcopy(state()), trainer.loss
     if fault == "loss":
