@@ -48,6 +48,9 @@ class _Table:
     def __init__(self, entry: Entry) -> None:
         param, grad, is_new = entry.param, entry.gradient(), not entry.state
         self.param, self.weight, self.state = param, local_part(param), entry.momentum_state()
+        if local_part(self.state["momentum_buffer"]).device != self.weight.device and not is_distributed(param):
+            # On resuming, Lightning moves a host table's state to the accelerator.
+            self.state = {name: each.to(param.device) for name, each in self.state.items()}
         self.buffer = local_part(self.state["momentum_buffer"])
         check_update_tensors(self.weight, self.weight, self.buffer, None)
         rounding_seed = entry.rounding_seed(self.state["step"], first_row(param))
