@@ -122,6 +122,7 @@ torch.save(results, root / "logits.pt")
 import nnkit
 patch = nnkit.integrations.transformers.patch
 patch(kind.from_pretrained(root / family, experts_implementation="nnkit"))(input_ids=ids)
+assert "transformers.trainer" not in sys.modules
 """
     result = run_python(code, HF_HUB_OFFLINE="1")
     assert result.returncode == 0, result.stderr

@@ -1,4 +1,6 @@
-"""Runs transformers' models on nnkit's ops. Importing this registers `experts_implementation="nnkit"`."""
+"""Runs and trains transformers' models with nnkit. Importing this registers `experts_implementation="nnkit"`."""
+
+from typing import TYPE_CHECKING
 
 try:
     from transformers import __version__ as _version
@@ -15,6 +17,18 @@ if tuple(map(int, _version.split(".")[:2])) < (5, 17):
 from nnkit.integrations.transformers import _experts
 from nnkit.integrations.transformers._patch import patch
 
-__all__ = ["patch"]
+if TYPE_CHECKING:
+    from nnkit.integrations.transformers._trainer import Trainer
+
+__all__ = ["Trainer", "patch"]
 
 _experts.register()
+
+
+def __getattr__(name: str) -> type:
+    if name != "Trainer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # transformers' Trainer takes seconds to import, and needs accelerate.
+    from nnkit.integrations.transformers._trainer import Trainer
+
+    return Trainer
