@@ -58,9 +58,10 @@ def assert_stable(spectrum, rows, columns, device):
 
 
 @pytest.mark.parametrize("spectrum", SPECTRA)
-def test_decaying_and_low_rank_spectra_are_stable(spectrum, triton_backend, device):
+@pytest.mark.parametrize("columns", [64, 40], ids=["in pairs", "singly"])
+def test_decaying_and_low_rank_spectra_are_stable(spectrum, columns, triton_backend, device):
     # Rounding noise is lifted to full size too, and would hide an error in the directions that matter.
-    ours, eager = assert_stable(spectrum, 40, 64, device)
+    ours, eager = assert_stable(spectrum, 40, columns, device)
     assert ours <= 2 * eager
 
 
@@ -78,6 +79,12 @@ def test_matrices_of_several_tiles(height, width, triton_backend, device):
     for dtype in (torch.bfloat16, torch.float16, torch.float32) if device.type == "cuda" else (torch.bfloat16,):
         make = Maker((50,) if device.type == "cuda" else (2,), dtype, device)
         assert_matches_definition(case, case.inputs(make, width, height, coefficients=steps))
+
+
+def test_cubic_steps(triton_backend, device):
+    case = CASES["orthogonalize"]
+    arguments = case.inputs(Maker((2,), torch.bfloat16, device), 24, 24, coefficients=[(1.5, -0.5, 0)] * 2)
+    assert_matches_definition(case, arguments)
 
 
 def test_steep_steps_stay_stable(triton_backend, device):

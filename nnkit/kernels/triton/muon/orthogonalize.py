@@ -33,16 +33,10 @@ def iterate(out: Tensor, matrices: Tensor | None, coefficients: list[float]) -> 
     while steps:
         # Until it takes the next X, `spare` holds a small matrix.
         borrowed = spare.view(-1)[: factor.numel()].view(factor.shape)
-        is_pair = in_pairs and len(steps) > 1 and abs(steps[0][0]) <= _STEEPEST_PAIRED
-        gram = factor if is_pair else borrowed
-        multiply(x, x, gram, 1 / _UNIT, flipped=(is_tall, not is_tall))
-        _polynomial(gram, steps.pop(0), first if is_pair else factor)
-        if is_pair:
-            # Rounded, these no longer commute. Any other order than Z·R·Z and Z′·Z has up to 20 times the error.
-            multiply(first, gram, borrowed, 1 / _UNIT)
-            multiply(borrowed, first, gram, 1 / _UNIT)
-            _polynomial(gram, steps.pop(0), borrowed)
-            multiply(borrowed, first, factor, 1 / _UNIT)
+        if in_pairs and len(steps) > 1 and abs(steps[0][0]) <= _STEEPEST_PAIRED:
+            _pair(x, steps.pop(0), steps.pop(0), factor, first, borrowed)
+        else:
+            _single(x, steps.pop(0), factor, borrowed)
         if not steps:
             spare = out.view(-1).view(shape) if shape[1:] == (height, width) else spare.view(out.dtype)
         left, right = (x, factor) if is_tall else (factor, x)
@@ -52,6 +46,33 @@ def iterate(out: Tensor, matrices: Tensor | None, coefficients: list[float]) -> 
         out.view(-1, height, width).copy_(x[:, :height, :width])
 
 
+def _single(x: Tensor, step: list[float], out: Tensor, gram: Tensor) -> None:
+    """Fill `out` with Z."""
+    a, b, c = step
+    # A larger shift would round R's diagonal away.
+    if abs(b) >= 4 * abs(c):
+        _gram(x, gram)
+        return _polynomial(gram, step, out)
+    # Completing the square spares the second product a read of R, which is a tenth of its time.
+    _gram(x, gram, diagonal=b / (2 * c) * _UNIT)
+    multiply(gram, gram, out, c / _UNIT, diagonal=(a - b * b / (4 * c)) * _UNIT)
+
+
+def _pair(x: Tensor, step: list[float], next_step: list[float], out: Tensor, first: Tensor, spare: Tensor) -> None:
+    """Fill `out` with Z′·Z. Rounded, the factors do not commute, and another order has up to 20 times the error."""
+    _gram(x, out)
+    _polynomial(out, step, first)
+    multiply(first, out, spare, 1 / _UNIT)
+    multiply(spare, first, out, 1 / _UNIT)
+    _polynomial(out, next_step, spare)
+    multiply(spare, first, out, 1 / _UNIT)
+
+
+def _gram(x: Tensor, out: Tensor, diagonal: float = 0.0) -> None:
+    is_tall = x.shape[1] > x.shape[2]
+    multiply(x, x, out, 1 / _UNIT, flipped=(is_tall, not is_tall), diagonal=diagonal)
+
+
 def _polynomial(gram: Tensor, step: list[float], out: Tensor) -> None:
     a, b, c = step
-    multiply(gram, gram, out, c / _UNIT, plus=(b, a * _UNIT))
+    multiply(gram, gram, out, c / _UNIT, beta=b, diagonal=a * _UNIT)

@@ -12,22 +12,18 @@ from nnkit.kernels.triton.product_tiles import ProductTile, add_product, element
 from nnkit.kernels.triton.tiles import cdiv, hardware, loop_count
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-# Each: the tile of a full product, of a symmetric one, and of a symmetric one with an addend.
-_HOPPER = (
-    ProductTile(128, 256, 64, 8, 4, group=8, tma=True, persistent=True, pieces=2),
-    ProductTile(128, 256, 64, 8, 4, tma=True, persistent=True, pieces=2),
-    ProductTile(128, 256, 64, 8, 3, tma=True, persistent=True, pieces=2),
-)
+# On an H100 this is level with cuBLAS on a full product. A fourth stage is slower, and so are square tiles.
+_HOPPER = ProductTile(128, 256, 64, 8, 3, group=8, tma=True, persistent=True, pieces=2)
 # These fit in 64 KiB.
 _MEDIUM = ProductTile(128, 128, 32, 8, group=8)
-_SMALL = ProductTile(64, 64, 32, group=8)
+_SMALL = ProductTile(64, 64, 64, group=8)
 
 
-def _tile(out: Tensor, kind: int) -> ProductTile:
+def _tile(out: Tensor) -> ProductTile:
     side = min(out.shape[1:])
     if out.itemsize == 4 or side <= 64:
-        return _SMALL._replace(depth=16) if out.itemsize == 4 else _SMALL._replace(depth=64)
-    return _HOPPER[kind] if hardware(out.device).large_shared_memory and side > 128 else _MEDIUM
+        return _SMALL._replace(depth=16) if out.itemsize == 4 else _SMALL
+    return _HOPPER if hardware(out.device).large_shared_memory and side > 128 else _MEDIUM
 
 
 @triton.jit
@@ -92,6 +88,7 @@ def _batched_product(
     alpha: float,
     beta: float,
     diagonal: float,
+    HAS_DIAGONAL: tl.constexpr,
     LEFT_FLIPPED: tl.constexpr,
     RIGHT_FLIPPED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -122,6 +119,7 @@ def _batched_product(
             first, piece = start + i * PIECE, pieces[i] * alpha
             if addend is not None:
                 piece += beta * _read(addend, (matrix, top, first), (height, width), ROWS, PIECE, False).to(tl.float32)
+            if HAS_DIAGONAL:
                 on_diagonal = (top - first) + tl.arange(0, ROWS)[:, None] == tl.arange(0, PIECE)[None, :]
                 piece = tl.where(on_diagonal, piece + diagonal, piece)
             rounded = narrow(piece, element_type(out.dtype))
@@ -148,14 +146,15 @@ def multiply(
     *,
     flipped: tuple[bool, bool] = (False, True),
     symmetric: bool = True,
-    plus: tuple[float, float] | None = None,
+    beta: float = 0.0,
+    diagonal: float = 0.0,
 ) -> None:
-    """out = alpha·left·right, for batches whose sides are multiples of 16. A `flipped` operand is transposed first.
+    """out = alpha·left·right + beta·left + diagonal·I, for batches whose sides are multiples of 16.
 
-    `plus` = (beta, diagonal) adds beta·left + diagonal·I.
+    A `flipped` operand is transposed first.
     """
     (count, height, width), depth = out.shape, left.shape[1 if flipped[0] else 2]
-    tile = _tile(out, symmetric + (plus is not None))
+    tile = _tile(out)
     tops, piece = range(0, height, tile.rows), tile.columns // tile.pieces
     tiles = sum(top // tile.columns + 1 for top in tops) if symmetric else len(tops) * cdiv(width, tile.columns)
     # Three TF32 products are nearly as accurate as one in float32, and faster.
@@ -163,10 +162,10 @@ def multiply(
     _batched_product[tile.grid(count * tiles, out.device)](
         _operand(left, tile, tile.rows, tile.depth, flipped[0]),
         _operand(right, tile, tile.depth, tile.columns, flipped[1]),
-        None if plus is None else _operand(left, tile, tile.rows, piece),
+        _operand(left, tile, tile.rows, piece) if beta else None,
         _operand(out, tile, tile.rows, piece),
         _operand(out, tile, piece, tile.rows) if symmetric else None,
-        *(count, tiles, loop_count(cdiv(depth, tile.depth)), height, width, depth, alpha, *(plus or (0.0, 0.0))),
-        *flipped,
+        *(count, tiles, loop_count(cdiv(depth, tile.depth)), height, width, depth, alpha, beta, diagonal),
+        *(diagonal != 0, *flipped),
         **tile.turn_options(out) | {"PRECISION": precision},
     )
