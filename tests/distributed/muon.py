@@ -1,7 +1,6 @@
 """Muon on shards and replicas, against one process that gets the same gradients."""
 
 import contextlib
-import copy
 import gc
 from unittest import mock
 
@@ -10,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -221,6 +219,9 @@ def scenario_ranks_may_free_an_old_wrapper_at_different_times(folder, case):
 @cases("one", "many", "by_hand")
 def scenario_partitioned_state_matches_one_process(folder, case):
     """With one parameter, the other ranks' optimizers have none."""
+    # It warns of TorchScript, in every process that collects the tests.
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
     pair = Pair("ddp", [((4, 8), None, 1)] * (1 if case == "one" else 9))
     if case == "by_hand":
         pair.optimizer = Muon(pair.params[dist.get_rank() :: dist.get_world_size()], 0.1)
@@ -248,7 +249,7 @@ def scenario_replicas_without_a_cpu_backend_do_not_vote(folder):
 
 def scenario_an_offloaded_shards_state_stays_on_the_host(folder):
     # torch moves a shard to its mesh's device, which here would fail.
-    elsewhere = copy.copy(mesh())
+    elsewhere = mesh()
     with mock.patch.object(DeviceMesh, "device_type", "cuda"):
         shape = torch.Size([2 * elsewhere.size(), 3])
         state = from_local(own := torch.randn(2, 3), elsewhere, [Shard(0)], shape)
