@@ -69,7 +69,8 @@ async def _run(jobs: list[Job], options: argparse.Namespace, command: str) -> bo
         nonlocal succeeded
         succeeded &= "error" not in result
         times = [f"{kind} {result[f'{kind}_us']:.1f} µs" for kind in ("kernel", "elapsed") if f"{kind}_us" in result]
-        outcome = result.get("error") or ", ".join(times) or "done"
+        losses = [tables.reading(*each) for each in result.get("readings", ())]
+        outcome = result.get("error") or ", ".join(times + losses) or "done"
         sys.stderr.write(f"{time.monotonic() - start:4.0f} s  {job.workload.key}  {job.contender}: {outcome}\n")
 
     def record(job: Job, result: Result) -> None:

@@ -69,12 +69,16 @@ CONTENDERS = {
     "nnkit": Contender("nnkit", "triton", processes=8),
     "nnkit_compile": Contender("nnkit, compiled", "triton", _untuned_inductor),
     "nnkit_recompute": Contender("nnkit, recompute", "triton"),
+    "nnkit_no_muon": Contender("nnkit, no Muon", "triton"),
     "tilelang": Contender("TileLang", "tilelang", processes=8, package="tilelang", needs_gpu=True),
     "transformer_engine": Contender(
         "TransformerEngine", compiling=_untuned_triton, package="transformer_engine", needs_gpu=True
     ),
     "tile_kernels": Contender("TileKernels", processes=4, package="tile_kernels", needs_gpu=True),
     "grouped_mm": Contender("grouped_mm", compiling=None, needs_gpu=True),
+    "gram_newton_schulz": Contender("gram-newton-schulz", processes=2, package="gram_newton_schulz", needs_gpu=True),
+    "gram_uncompiled": Contender("the same, uncompiled", package="gram_newton_schulz", needs_gpu=True),
+    "torch_muon": Contender("torch.optim.Muon", compiling=None),
     # These two compile nothing, but their first calls load code, which is better done while nnkit compiles.
     "torch_topk": Contender("torch.topk"),
     "transformers": Contender("transformers", package="transformers"),

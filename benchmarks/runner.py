@@ -99,6 +99,10 @@ def _compiles(job: Job) -> bool:
     return has_step and CONTENDERS[job.contender].compiling is not None
 
 
+def _is_alone(job: Job) -> bool:
+    return job.workload.measure is not None and job.workload.fresh
+
+
 class Runner:
     def __init__(self, jobs: list[Job], options: argparse.Namespace) -> None:
         self._jobs, self._options, self._start = jobs, options, time.monotonic()
@@ -106,7 +110,7 @@ class Runner:
         shared = {place: self._worker(place[0]) for place in places.values()}
         # For each job, the process that compiles it and the one that measures it.
         self._compilers = {job: shared[place] for job, place in places.items()}
-        self._timers = self._compilers | {job: self._worker(job.contender) for job in jobs if job.workload.measure}
+        self._timers = self._compilers | {job: self._worker(job.contender) for job in filter(_is_alone, jobs)}
         self._compiled: dict[Job, Result] = {}
 
     def _worker(self, contender: str) -> Process:
@@ -158,14 +162,15 @@ class Runner:
         result = self._compiled.get(job, {})
         if "error" not in result:
             result |= await self._timers[job].ask("measure", job.workload.key, self._seconds())
-        if job.workload.measure:
+        if _is_alone(job):
             await self._timers[job].stop()
         return result
 
     async def measure(self, record: Callable[[Job, Result], None]) -> None:
         """Results are recorded in order, and while nothing is being timed."""
-        for first in range(0, len(self._jobs), self._options.processes):
-            jobs = self._jobs[first : first + self._options.processes]
+        at_once = self._options.processes if all(job.workload.fresh for job in self._jobs) else 1
+        for first in range(0, len(self._jobs), at_once):
+            jobs = self._jobs[first : first + at_once]
             for job, result in zip(jobs, await asyncio.gather(*map(self._measure, jobs)), strict=True):
                 record(job, result)
 

@@ -148,9 +148,10 @@ def _patched(rows: list[Row]) -> Iterator[Line]:
 
 def _parts(rows: list[Row]) -> Iterator[Line]:
     """Of the first workload only."""
-    for name in ("nnkit", "transformers", "eager"):
+    for name in ("nnkit", "nnkit_no_muon", "transformers", "eager"):
         if parts := rows[0].results.get(name, {}).get("parts_ms"):
-            yield {"ms": name} | {part: figure(spent) for part, spent in parts.items() if spent >= 0.05}
+            cells = {part: figure(spent) for part, spent in parts.items() if spent >= 0.05}
+            yield {"ms": CONTENDERS[name].title} | cells
 
 
 def finished_seeds(rows: list[Row]) -> dict[str, list[Result]]:
@@ -170,6 +171,22 @@ def _ablation(rows: list[Row]) -> Iterator[Line]:
             "held-out loss": f"{statistics.mean(last):.3f}",
             "by seed": ", ".join(f"{loss:.3f}" for loss in last),
         }
+
+
+def reading(steps: int, seconds: float, loss: float) -> str:
+    return f"{loss:.3f} ({steps} steps, {seconds:.1f} s)"
+
+
+def _optimizers(rows: list[Row]) -> Iterator[Line]:
+    """The held-out losses. Each optimizer's best in a column is bold."""
+    for row in sorted(rows, key=lambda row: (row.name == "AdamW", row.record["sizes"]["lr"])):
+        line = {"optimizer": row.name, "peak rate": f"{row.record['sizes']['lr']:g}", "equal steps": "failed"}
+        length = row.shape.partition(",")[0]
+        rivals = [each.ours.get("readings", []) for each in rows if each.key.startswith(f"{row.name}/{length},")]
+        for at, own in enumerate(row.ours.get("readings", [])):
+            is_best = own[2] == min(each[at][2] for each in rivals if len(each) > at)
+            line[("equal steps", "equal time")[at]] = f"**{reading(*own)}**" if is_best else reading(*own)
+        yield line
 
 
 class Table(NamedTuple):
@@ -208,6 +225,7 @@ TABLES = {
     "training": Table([_training, _parts], r",gpu/"),
     "patched": Table([_patched, _parts], r"x4x32x1/"),
     "ablation": Table([_ablation], r"/400x\d+,gpu/"),
+    "optimizers": Table([_optimizers], r",gpu,"),
 }
 
 

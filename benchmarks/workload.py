@@ -68,6 +68,8 @@ class Workload:
     brief: bool = False
     # Replaces the timing of a step. It gets a fresh process, and yields the result in parts, which outlast a crash.
     measure: Measure | None = None
+    # If False, `measure` runs in the process of the workloads with the same `kernels`, after those before it.
+    fresh: bool = True
     # Workloads with equal values, or else equal sizes, use the same kernels. So they go to the same process.
     kernels: Hashable = None
     # So many tokens are enough to compile it. With 0, it compiles as it is measured.

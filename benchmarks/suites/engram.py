@@ -12,7 +12,7 @@ import torch
 from tiny.settings import PRESETS
 from tiny.text import Corpus, load_text
 from torch import nn
-from train_tiny import Trainer, build_optimizers
+from train_tiny import Trainer
 
 import nnkit
 from benchmarks.workload import FORWARD, STEP, Step, Workload
@@ -86,7 +86,8 @@ def _host_layer(*sizes: int, **settings: Any) -> nnkit.Engram:
 def _preset_step(workload: Workload, device: torch.device, host: bool, prefetch: bool = True) -> Step:
     """The example's model, whose first Engram layer gets a table of `workload.sizes["rows"]`, if that is given."""
     settings = PRESETS[workload.details["preset"]].settings
-    settings = replace(settings, host_tables=host, batch_size=max(workload.tokens // settings.seq_len, 1))
+    # Muon's time would hide the tables'.
+    settings = replace(settings, host_tables=host, muon=False, batch_size=max(workload.tokens // settings.seq_len, 1))
     trainer = Trainer(settings, Corpus(load_text([]), settings.seq_len, device), device)
     model: Any = trainer.model
     if "rows" in workload.sizes:
@@ -101,7 +102,7 @@ def _preset_step(workload: Workload, device: torch.device, host: bool, prefetch:
         # Random bytes make nearly every trigram's rows different ones, which text would not.
         batches = itertools.cycle(torch.randint(256, (16, settings.batch_size, settings.seq_len), device=device))
         return Step(lambda: model(next(batches)))
-    trainer.optimizers = build_optimizers(model, settings, device)
+    trainer.optimizer = trainer.new_optimizer()
 
     @torch.enable_grad()
     def train() -> None:

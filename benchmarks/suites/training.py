@@ -18,8 +18,9 @@ import nnkit
 from benchmarks import measure, profiler
 from benchmarks.suites import positive
 from benchmarks.workload import FORWARD, GRAPH, GRAPH_STEP, STEP, Result, Step, Workload
+from nnkit.optim import _base, hybrid
 
-_CONTENDERS = ("nnkit", "nnkit_compile", "nnkit_recompute", "eager", "compile_layers", "compile")
+_CONTENDERS = ("nnkit", "nnkit_no_muon", "nnkit_compile", "nnkit_recompute", "eager", "compile_layers", "compile")
 _COMPILED = ("nnkit_compile", "compile_layers", "compile")
 # After the first step, these fill the allocator's pools.
 _WARM_UP_STEPS = 4
@@ -39,6 +40,7 @@ _MODULES = {
     nnkit.NgramHash: "Engram",
     nnkit.Engram: "Engram",
 }
+_RULES = {"muon": "Muon", "sinkhorn": "Sinkhorn", "adamw": "AdamW"}
 _NAMES = {
     "sdpa|flash|fmha|attention|cudnn": "attention",
     "nvjet|gemm|gemv|cutlass|cublas|xmma": "dense products",
@@ -93,7 +95,7 @@ def workloads(options: argparse.Namespace) -> Iterator[Workload]:
 
 
 def _trainer(workload: Workload, device: torch.device, contender: str, graph: bool = False) -> Trainer:
-    settings = _settings(workload.sizes["preset"])
+    settings = replace(_settings(workload.sizes["preset"]), muon=contender != "nnkit_no_muon")
     # The kernels may round mHC's projection to TF32, so torch may too.
     if nnkit.get_backend() == "eager" and settings.dtype != "float32":
         torch.set_float32_matmul_precision("high")
@@ -123,7 +125,8 @@ def _backward_step(workload: Workload, device: torch.device, contender: str) -> 
 def _train(workload: Workload, device: torch.device, contender: str) -> Iterator[Result]:
     trainer = _trainer(workload, device, contender, graph=workload.mode == GRAPH_STEP)
     yield measure.time_training(trainer.step, device, _WARM_UP_STEPS, workload.details["steps"])
-    yield {"losses": [row["loss"] for row in trainer.history], "parameters": sum(map(torch.numel, trainer.parameters))}
+    parameters = sum(map(torch.numel, trainer.model.parameters()))
+    yield {"losses": [row["loss"] for row in trainer.history], "parameters": parameters}
     if device.type == "cuda":
         measure.start_profiler()
         yield measure.kernel_time(trainer.step, 3)
@@ -144,9 +147,10 @@ def _decode(workload: Workload, device: torch.device, contender: str) -> Iterato
 
 def calls_of(trainer: Trainer) -> list[tuple[object, str, str]]:
     """The calls that begin a part."""
-    calls: list[tuple[object, str, str]] = [(trainer, "loss", _BY_NAME), (trainer, "balance", "routing")]
-    calls += [(nnkit, "clip_grad_norm_", "clipping")]
-    calls += [(each, "step", type(each).__name__.removesuffix("Optimizer")) for each in trainer.optimizers]
+    calls: list[tuple[object, str, str]] = [(trainer, "loss", _BY_NAME), (hybrid, "balance_routers", "routing")]
+    # Beyond its rules and balancing, the optimizer's step only takes the gradients' norm.
+    calls += [(trainer.optimizer, "step", "clipping")]
+    calls += [(steps, "apply", _RULES[rule]) for rule, steps in _base.RULES.items()]
     for module in trainer.model.modules():
         # Never a block's own `forward`, which would keep the stack from fusing its blocks.
         if isinstance(module, nnkit.MHCBlock):

@@ -1,19 +1,22 @@
 """The suites of modules and whole models."""
 
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import profiler, report, tables
+from benchmarks.__main__ import parse
 from benchmarks.results import Results
+from benchmarks.runner import Runner
 from benchmarks.suites import ablation, host, patched, training
 from benchmarks.workload import FORWARD, TRAINING
-from tests.benchmarks.runs import results_of, run, workloads
+from tests.benchmarks.runs import jobs, results_of, run, workloads
 from tests.examples.runs import PRESETS, shrunk, small_trainer
 
-PARTS = {"mHC", "experts", "routing", "Engram", "Sinkhorn", "AdamW", "clipping", "other"}
+PARTS = {"mHC", "experts", "routing", "Engram", "Muon", "Sinkhorn", "AdamW", "clipping", "other"}
 SMALL_V4 = "patched --device cpu --shrink 32 --layers 2 --experts 2 --steps 1 --checkpointing --shapes"
 
 
@@ -58,7 +61,7 @@ def test_a_token_is_decoded_and_a_graph_is_refused_on_a_cpu(tmp_path, in_this_pr
     assert "--graph: expected a CUDA device" in results_of(Results.load(tmp_path / "run.json"))["eager"]["error"]
 
 
-def test_compiling_ahead_runs_backward_without_the_optimizers():
+def test_compiling_ahead_runs_backward_without_the_optimizer():
     (workload,) = workloads("training --device cpu --no-decode").values()
     assert workload.contenders["nnkit"](workload, torch.device("cpu"))() == []
 
@@ -129,6 +132,47 @@ def test_the_ablation_adds_one_part_at_a_time_and_is_drawn(tmp_path, monkeypatch
     (tmp_path / "page.md").write_text("<!-- benchmarks:ablation -->\n<!-- /benchmarks:ablation -->\n")
     report.update(tmp_path / "page.md", tmp_path / "stored.json", [tmp_path / "run.json"])
     assert (tmp_path / "ablation.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_only_the_contender_without_muon_has_another_recipe():
+    (workload,) = workloads("training --device cpu --no-decode").values()
+    for name, has_muon in {"nnkit": True, "eager": True, "nnkit_no_muon": False}.items():
+        groups = training._trainer(workload, torch.device("cpu"), name).optimizer.param_groups
+        assert name in workload.contenders and any(group["rule"] == "muon" for group in groups) == has_muon
+
+
+def test_adamw_is_read_at_equal_steps_and_at_equal_time(tmp_path, monkeypatch, capsys, in_this_process):
+    def host_us(step):
+        """The first step compiles. The others take 3 s with Muon, and 2 s without."""
+        row, rules = step(), {group["rule"] for group in step.__self__.optimizer.param_groups}
+        assert rules in ({"muon", "sinkhorn", "adamw"}, {"adamw"})
+        return 1e6 * (100 if row["step"] == 1 else 2 + ("muon" in rules))
+
+    monkeypatch.setitem(PRESETS, "tiny", shrunk(batch_size=2, seq_len=16))
+    monkeypatch.setattr(ablation, "measure", SimpleNamespace(host_us=host_us))
+    monkeypatch.setattr(ablation, "_hybrid_seconds", [])
+    monkeypatch.setattr(ablation, "_library_text", lambda _: b"abcde" * 100)
+    flags = "--steps 4 --eval-batches 1 --hybrid-rates 0.01 --adamw-rates 0.01 0.0001"
+    found = run(f"ablation --optimizers --device cpu {flags}", tmp_path)
+    hybrid, fast, slow = (record["results"]["nnkit"]["readings"] for record in found.workloads.values())
+    assert [each[:2] for each in hybrid + fast + slow] == [[4, 12], [4, 12], [4, 8], [6, 12], [4, 8], [6, 12]]
+    assert fast[1][2] < fast[0][2] < slow[0][2]
+    out, err = capsys.readouterr()
+    assert f"| AdamW | 0.01 | **{fast[0][2]:.3f} (4 steps, 8.0 s)** | **{fast[1][2]:.3f} (6 steps, 12.0 s)** |" in out
+    assert f"| AdamW | 0.0001 | {slow[0][2]:.3f} (4 steps" in out and f"{slow[1][2]:.3f} (6 steps" in err
+
+
+def test_the_optimizers_take_turns_in_one_process():
+    runner = Runner(jobs("ablation --optimizers"), parse(["ablation"]))
+    assert len(runner._timers) == 6 and len(set(runner._timers.values())) == 1
+
+
+def test_one_pass_repeats_no_byte():
+    corpus = ablation.OnePass(bytes(range(200)), 4, torch.device("cpu"))
+    seen = torch.cat([corpus.training_batch(2, 0, step) for step in range(1, 20)])
+    assert sorted(seen.flatten().tolist()) == list(range(190))
+    with pytest.raises(ValueError, match="used up after 19 steps"):
+        corpus.training_batch(2, 0, 20)
 
 
 @pytest.fixture
