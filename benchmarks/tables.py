@@ -101,6 +101,19 @@ def _means(rows: list[Row], name: str) -> Iterator[str]:
             yield f"- {name} against {title}, {count} shape{'s' * (len(shared) > 1)}: {spread}."
 
 
+def _muon(rows: list[Row]) -> Iterator[Line]:
+    """Elapsed times, because torch's Muon launches each matrix's products on their own."""
+    for row in rows:
+        line = {"ms": f"{row.name} {row.shape}"}
+        line |= {
+            each.title: _cell(row.results.get(name, {}), "elapsed_us", 1000, row.ours)
+            for name, each in CONTENDERS.items()
+        }
+        errors = [row.results.get(name, {}).get("error_ppm") for name in ("nnkit", "gram_newton_schulz", "eager")]
+        line["errors, %"] = ", ".join(f"{error / 1e4:.2f}" for error in errors if error is not None)
+        yield line | {"peak MiB": figure(row.ours.get("peak_bytes"), _MIB)}
+
+
 def _networks(rows: list[Row]) -> Iterator[Line]:
     for row in rows:
         baseline = row.baseline.get("nnkit")
@@ -207,6 +220,7 @@ TABLES = {
         r"experts/(8x2048.*graph|16384.*uniform.*backward|16384x2048.*skewed.*backward)|^topk|x256x6,",
     ),
     "sinkhorn": Table([_with_peak]),
+    "muon": Table([_muon]),
     "activation": Table([_ops], r"backward|scaled"),
     "quant": Table(
         [partial(_ops, weight_bytes="weights, MiB")],

@@ -41,7 +41,7 @@ _SIZES: dict[str, dict[str, Any]] = {
 }
 _HYBRID, _ADAMW = "HybridOptimizer", "AdamW"
 _RATES = {
-    "gpu": {_HYBRID: (3e-4, 8e-4, 2e-3), _ADAMW: (1e-4, 3e-4, 8e-4)},
+    "gpu": {_HYBRID: (2e-4, 5e-4, 1.2e-3), _ADAMW: (1e-4, 2.5e-4, 6e-4)},
     "tiny": {_HYBRID: (3e-3, 6e-3, 1.2e-2), _ADAMW: (1.5e-3, 3e-3, 6e-3)},
 }
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
