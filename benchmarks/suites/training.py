@@ -147,7 +147,7 @@ def _decode(workload: Workload, device: torch.device, contender: str) -> Iterato
 
 def calls_of(trainer: Trainer) -> list[tuple[object, str, str]]:
     """The calls that begin a part."""
-    calls: list[tuple[object, str, str]] = [(trainer, "loss", _BY_NAME), (hybrid, "balance_routers", "routing")]
+    calls: list[tuple[object, str, str]] = [(trainer, "loss", _BY_NAME), (hybrid, "balance_trained", "routing")]
     # Beyond its rules and balancing, the optimizer's step only takes the gradients' norm.
     calls += [(trainer.optimizer, "step", "clipping")]
     calls += [(steps, "apply", _RULES[rule]) for rule, steps in _base.RULES.items()]

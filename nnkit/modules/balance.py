@@ -72,13 +72,20 @@ def balance_experts(
             note_wrapper(module, module.module)
     if not routers:
         raise ValueError(f"model: expected it to hold a Router, got a {type(model).__name__} without one")
-    return balance_routers(routers, rate, group)
+    return _balance(routers, rate, group, None, ())
 
 
-def balance_routers(
-    routers: dict[str, Router], rate: float, group: Any, finite: Tensor | None = None, still: Container[Router] = ()
+def balance_trained(
+    routers: dict[str, Router], rate: float, group: Any, finite: Tensor | None
 ) -> dict[str, ExpertLoad]:
-    """`balance_experts`. The routers in `still` are only measured, as all are if the bool scalar `finite` is False."""
+    """`balance_experts`, as part of a step. If the bool scalar `finite` is False, it only measures."""
+    # An adapter's checkpoint would not hold the bias of a frozen router.
+    return _balance(routers, rate, group, finite, {each for each in routers.values() if not each.weight.requires_grad})
+
+
+def _balance(
+    routers: dict[str, Router], rate: float, group: Any, finite: Tensor | None, still: Container[Router]
+) -> dict[str, ExpertLoad]:
     for ranks, members in _by_ranks(list(routers.values()), group).items():
         _sum_counts(members, ranks)
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from nnkit._torch import is_capturing
+from nnkit._shards import is_distributed
+from nnkit._torch import disable_compile, is_capturing
 from nnkit.optim import _saved as saved_format
 from nnkit.optim import _sharded as sharded
 from nnkit.optim._adamw_steps import AdamWSteps
@@ -67,15 +68,27 @@ class Optimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
 
+        try:
+            self._step()
+        except Exception:
+            # GradScaler would leave these behind, and multiply the next call's scale by this one's.
+            for name in ("grad_scale", "found_inf"):
+                vars(self).pop(name, None)
+            raise
+        return loss
+
+    @disable_compile
+    def _step(self) -> None:
         teams = self._teams()
-        with torch.no_grad():
+        # State that was made in inference mode could not be updated outside it.
+        with torch.inference_mode(False), torch.no_grad():
             with together(teams):
                 # Under a GradScaler, skipped steps are routine.
                 self._skips.report(type(self).__name__, warn=not hasattr(self, "found_inf"))
                 self._check()
                 entries, prepared = self._prepare()
             if not entries:
-                return loss
+                return
             values = {param: value for steps in prepared for param, value in steps.gradients.items()}
             if isinstance(overflow := getattr(self, "found_inf", None), Tensor):
                 # It travels in the norm, as other ranks' scalers may have seen none.
@@ -88,7 +101,6 @@ class Optimizer(torch.optim.Optimizer):
                     steps.apply(finite, factor)
                     self.state.update(steps.states)
             self._finish(finite)
-        return loss
 
     def _check(self) -> None:
         for group in self.param_groups:
@@ -118,7 +130,7 @@ class Optimizer(torch.optim.Optimizer):
             rate = self._rate(group)
             for param in group["params"]:
                 if param.grad is not None:
-                    entries.append(Entry(param, position, group, rate, self.state.get(param) or {}))
+                    entries.append(Entry(param, position, group, rate, _beside(param, self.state.get(param, {}))))
                     by_rule[rule_of(group)].append(entries[-1])
                 position += 1
         if is_capturing() and not all(entry.state for entry in entries):
@@ -129,7 +141,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         for param, state in self.state.items():
-            if not saved_format.keeps_lazy_fields(param, self.state):
+            if "row_decay" in state and not saved_format.keeps_lazy_fields(param, self.state):
                 # It costs the rows that are owed decay one rounding.
                 settle_momentum(state)
 
@@ -169,6 +181,13 @@ def check_group(group: dict[str, Any]) -> None:
     for position, param in enumerate(group["params"]):
         name = f"parameter {group['param_names'][position] if 'param_names' in group else position}"
         RULES[rule_of(group)].check_parameter(name, param, group)
+
+
+def _beside(param: Tensor, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The state on the parameter's device. A model may have moved, and Lightning moves a host table's state."""
+    if is_distributed(param) or all(each.device == param.device for each in state.values()):
+        return state
+    return {name: each.to(param.device) for name, each in state.items()}
 
 
 def _reserve_scratch(prepared: list[Steps]) -> None:

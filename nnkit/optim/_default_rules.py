@@ -31,7 +31,7 @@ def default_rules(model: nn.Module, weight_decay: float) -> dict[Tensor, dict[st
         """The first choice for a parameter stands."""
         for param in params:
             own = {"rule": rule, "weight_decay": weight_decay if decays else 0.0, "split_rows": split.get(param)}
-            chosen.setdefault(param, own | settings)
+            chosen.setdefault(param, own | settings | {"decays": decays})
 
     choose(_weights(engram_tables(model)), "sinkhorn", False, lr_factor=_ENGRAM_FACTOR)
     choose(_tables(model, layers), "sinkhorn", False)

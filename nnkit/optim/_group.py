@@ -13,28 +13,28 @@ class Group(dict[str, Any]):
 
     _on_device: Tensor | None = None
 
-    def rate(self) -> float | Tensor:
+    def rate(self, lr: float | Tensor) -> float | Tensor:
         """lr·lr_factor."""
         device = next((param.device for param in self["params"] if param.is_cuda), None)
-        if device is None or (isinstance(self["lr"], Tensor) and self["lr"].is_cuda):
-            return self["lr"] * self["lr_factor"]
+        if device is None or (isinstance(lr, Tensor) and lr.is_cuda):
+            return lr * self["lr_factor"]
         if not is_capturing():
             if self._on_device is None or self._on_device.device != device:
                 self._on_device = torch.empty((), dtype=torch.float64, device=device)
-            self._fill()
-        elif self._on_device is None or isinstance(self["lr"], Tensor):
+            self._fill(lr)
+        elif self._on_device is None or isinstance(lr, Tensor):
             raise ValueError("step: expected one before a CUDA graph is captured, and an lr that is no CPU tensor")
         assert self._on_device is not None
         return self._on_device
 
-    def _fill(self) -> None:
+    def _fill(self, lr: float | Tensor) -> None:
         if self._on_device is not None:
-            self._on_device.fill_(self["lr"] * self["lr_factor"])
+            self._on_device.fill_(lr * self["lr_factor"])
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
         if key in ("lr", "lr_factor"):
-            self._fill()
+            self._fill(self["lr"])
 
     def update(self, *others: Any, **settings: Any) -> None:
         for key, value in dict(*others, **settings).items():

@@ -22,7 +22,8 @@ def _keywords(optimizer: type) -> dict[str, Any]:
     return {each.name: each.default for each in listed if each.kind is each.KEYWORD_ONLY and each.name != "group"}
 
 
-_ADAMW = {"betas": (0.9, 0.95), "eps": 1e-20, "weight_decay": 0.0, "stochastic_rounding": True, "seed": 0}
+ADAMW_BETAS, ADAMW_EPS = (0.9, 0.95), 1e-20
+_ADAMW = {"betas": ADAMW_BETAS, "eps": ADAMW_EPS, "weight_decay": 0.0, "stochastic_rounding": True, "seed": 0}
 # Each rule's settings.
 DEFAULTS = {
     rule: {"rule": rule, "lr_factor": 1.0} | own
@@ -38,7 +39,7 @@ class Recipe:
         self, model: nn.Module, weight_decay: float, overrides: Mapping[Any, Any], adamw: Mapping[str, Any] = {}
     ) -> None:
         if not isinstance(model, nn.Module):
-            raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
+            raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}. Pass the model itself")
         if not isinstance(overrides, Mapping):
             raise TypeError(f"overrides: expected a dict, got {type(overrides).__name__}")
         if any(name.endswith(FSDP_CHILD) for name, _ in model.named_modules()):
@@ -104,17 +105,19 @@ class Recipe:
 
     def _grouped(self, chosen: _Chosen) -> list[Group]:
         """Parameters with equal settings share a group. They are in the model's order, so all ranks agree."""
-        groups: list[tuple[dict[str, Any], dict[str, Tensor]]] = []
+        groups: list[tuple[dict[str, Any], bool, dict[str, Tensor]]] = []
         for param, name in self.names().items():
             if param in chosen and (rule := chosen[param]["rule"]) is not None:
                 defaults = DEFAULTS[rule] | (self.adamw if rule == "adamw" else {})
                 settings = {setting: chosen[param].get(setting, value) for setting, value in defaults.items()}
-                members = next((members for other, members in groups if other == settings), None)
+                # A weight decay of 0 must not merge groups, or a run could not resume with another.
+                decays = chosen[param]["decays"]
+                members = next((group[2] for group in groups if group[:2] == (settings, decays)), None)
                 if members is None:
-                    groups.append((settings, members := {}))
+                    groups.append((settings, decays, members := {}))
                 members[name] = param
         groups.sort(key=lambda group: list(DEFAULTS).index(group[0]["rule"]))
-        return [Group(settings, params=list(own.values()), param_names=list(own)) for settings, own in groups]
+        return [Group(settings, params=list(own.values()), param_names=list(own)) for settings, _, own in groups]
 
     def _matching(self, key: Any, chosen: _Chosen) -> list[Any]:
         if isinstance(key, str) and key in DEFAULTS:
@@ -140,7 +143,7 @@ def _changes(label: str, params: list[Any], settings: dict[str, Any]) -> _Chosen
     check.choice(label, rule := settings.get("rule"), (*DEFAULTS, None))
     suited = {p for p in params if {"muon": p.ndim >= 2, "sinkhorn": p.ndim == 2}.get(rule or "", True)}
     if not suited:
-        found = f"none that suits {rule!r}" if params else "none"
+        found = f"none that suits {rule!r}" if params else "none. A pattern spans a whole name, as '*.q_proj' does"
         raise ValueError(f"{label}: expected it to match parameters of the model, got {found}")
     without_rule = {name: value for name, value in settings.items() if name != "rule"}
     return {param: settings if param in suited else without_rule for param in params}

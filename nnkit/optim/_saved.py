@@ -1,6 +1,7 @@
 """An optimizer's state dict: what it holds beyond torch's, and how one is checked and read."""
 
 import io
+import itertools
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,7 @@ def loaded_groups(groups: list[dict[str, Any]], saved: dict[str, Any]) -> tuple[
     if not versions or not versions <= set(range(1, FORMAT_VERSION + 1)):
         found = "none, so another optimizer saved it" if None in versions else ", ".join(map(str, versions))
         raise ValueError(f"state_dict: expected a format version up to {FORMAT_VERSION}, got {found}")
+    _check_names(groups, saved["param_groups"])
     rules, saved_rules = ([rule_of(group) for group in each] for each in (groups, saved["param_groups"]))
     sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved["param_groups"]))
     if sizes != saved_sizes:
@@ -66,8 +68,9 @@ def loaded_groups(groups: list[dict[str, Any]], saved: dict[str, Any]) -> tuple[
     if rules != saved_rules:
         raise ValueError(f"state_dict: expected groups with the rules {rules}, got {saved_rules}")
     loaded, packed = [], []
-    for group in saved["param_groups"]:
-        loaded.append(group | python_numbers(group) | {"format_version": FORMAT_VERSION})
+    for own, group in zip(groups, saved["param_groups"], strict=True):
+        names = {"param_names": own["param_names"]} if "param_names" in own and "rule" in own else {}
+        loaded.append(group | python_numbers(group) | names | {"format_version": FORMAT_VERSION})
         if rule_of(group) != "adamw":
             loaded[-1]["momentum_dtype"], lazy = _unpacked(group)
             packed += lazy
@@ -86,6 +89,17 @@ def loaded_state(
                 lazy = packed if rule == "sinkhorn" else []
                 loaded[param] = _copied_moments(*own) if rule == "adamw" else _copied(*own, lazy)
     return loaded
+
+
+def _check_names(*both: list[dict[str, Any]]) -> None:
+    """State goes to the parameters by their order. Names that all differ are those of a model with another prefix."""
+    own, saved = ([name for group in each if "rule" in group for name in group.get("param_names", ())] for each in both)
+    if own != saved and not set(own).isdisjoint(saved):
+        expected, found = next(pair for pair in itertools.zip_longest(own, saved) if pair[0] != pair[1])
+        raise ValueError(
+            f"state_dict: expected the state of {expected} next, got that of {found}. "
+            "Build the optimizer with the same overrides, frozen parameters and calls of add_param_group"
+        )
 
 
 def _checksums(buffer: Tensor) -> Tensor:

@@ -44,5 +44,5 @@ class Skips:
         is_news, self._reported = total > self._reported, total
         if is_news and warn:
             message = f"{optimizer} skipped a step whose gradient was not finite ({total} so far)"
-            # Past `step` and torch's wrapper of it.
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            # Past `_step`, `step` and torch's wrappers of them.
+            warnings.warn(message, RuntimeWarning, stacklevel=7)

@@ -18,6 +18,7 @@ from nnkit.optim._steps import Entry, Steps, check_rounding, dense
 
 class TableSteps(Steps):
     def __init__(self, entries: list[Entry], replicas: Replicas) -> None:
+        super().__init__(entries, replicas)
         self.tables = [_Table(entry) for entry in entries]
         self.gradients = {table.param: table.norms.rows for table in self.tables}
         self.states = {table.param: table.state for table in self.tables}
@@ -48,9 +49,6 @@ class _Table:
     def __init__(self, entry: Entry) -> None:
         param, grad, is_new = entry.param, entry.gradient(), not entry.state
         self.param, self.weight, self.state = param, local_part(param), entry.momentum_state()
-        if local_part(self.state["momentum_buffer"]).device != self.weight.device and not is_distributed(param):
-            # On resuming, Lightning moves a host table's state to the accelerator.
-            self.state = {name: each.to(param.device) for name, each in self.state.items()}
         self.buffer = local_part(self.state["momentum_buffer"])
         check_update_tensors(self.weight, self.weight, self.buffer, None)
         rounding_seed = entry.rounding_seed(self.state["step"], first_row(param))
@@ -60,7 +58,7 @@ class _Table:
         if has_sparse_rows(grad):
             self.lazy = _lazy_momentum(self.state, param, is_new)
             self.listed = StepRows.of(grad, self.weight, self.lazy)
-            self.grad, self.norms = self.listed.grad, self.listed.norms
+            self.norms = self.listed.norms
             self.scratch = sparse_scratch(self.weight, self.listed, self.lazy, self.rule)
         else:
             self.grad = dense(grad)
@@ -73,12 +71,12 @@ class _Table:
     def apply(self, finite: Tensor, factor: Tensor | None) -> None:
         finite, shard = finite.to(self.weight.device), sharded.row_shard(self.param)
         if factor is not None:
-            factor = factor.to(self.weight.device)
-            for each in (self.grad, *self.norms):
+            factor = factor.to(self.norms.total)
+            for each in self.norms if self.listed is None else (self.listed.grad, *self.norms):
                 each.mul_(factor)
         if self.listed is None:
             settle_momentum(self.state)
-            dense_update(self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard)
+            dense_update(self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard, factor)
         else:
             sparse_update(self.weight, self.listed, self.lazy, self.rule, finite, shard)
         self.state["step"] += finite

@@ -1,5 +1,6 @@
 """HybridOptimizer: one torch optimizer for a whole model, which also clips and balances."""
 
+import copy
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -7,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from nnkit import _checks as check
-from nnkit._torch import TakesLossScale
+from nnkit._torch import TakesLossScale, foreach_copy_
 from nnkit.functional.sinkhorn.update import check_rate
-from nnkit.modules.balance import ExpertLoad, balance_routers
+from nnkit.modules.balance import ExpertLoad, balance_trained
 from nnkit.modules.router import Router
 from nnkit.optim._base import Optimizer
 from nnkit.optim._group import Group
 from nnkit.optim._layers import plain_name
 from nnkit.optim._printout import describe
-from nnkit.optim._recipe import Recipe
+from nnkit.optim._recipe import ADAMW_BETAS, ADAMW_EPS, Recipe
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -28,7 +29,7 @@ class HybridOptimizer(TakesLossScale, Optimizer):
     parameters, modules, their classes, or a rule, for all that have it so far. A value is "muon", "sinkhorn", "adamw",
     a dict of settings, or None to leave the parameters to another optimizer. Later entries win.
 
-    `step` clips the gradients' joint norm to `max_grad_norm`, unless that is None, and may scale them in place. It
+    `step` clips the gradients' joint norm to `max_grad_norm`, unless that is None, and may scale some in place. It
     moves the bias of each router that is not frozen by `balance_rate`. If a gradient is not finite, it changes nothing
     and counts in `skipped_steps`. `grad_norm` and `expert_load` describe the last step.
 
@@ -39,10 +40,7 @@ class HybridOptimizer(TakesLossScale, Optimizer):
     """
 
     _norm_order = 2.0
-    _kept = (*Optimizer._kept, "max_grad_norm", "balance_rate", "_recipe", "_routers")
-    # These have no default here: Lightning's wrapper inherits from this class, and would read it.
-    _grad_norm: Tensor
-    _expert_load: Mapping[str, ExpertLoad]
+    _kept = (*Optimizer._kept, "max_grad_norm", "balance_rate", "_recipe", "_routers", "_first_lr")
 
     def __init__(
         self,
@@ -52,8 +50,8 @@ class HybridOptimizer(TakesLossScale, Optimizer):
         weight_decay: float = 0.1,
         max_grad_norm: float | None = 1.0,
         balance_rate: float = 1e-3,
-        adamw_betas: tuple[float, float] = (0.9, 0.95),
-        adamw_eps: float = 1e-20,
+        adamw_betas: tuple[float, float] = ADAMW_BETAS,
+        adamw_eps: float = ADAMW_EPS,
         overrides: Mapping[Any, str | Mapping[str, Any] | None] | None = None,
         group: "ProcessGroup | None" = None,
     ) -> None:
@@ -63,8 +61,8 @@ class HybridOptimizer(TakesLossScale, Optimizer):
         self._check_own_settings()
         adamw = {"betas": adamw_betas, "eps": adamw_eps}
         self._recipe = Recipe(model, weight_decay, {} if overrides is None else overrides, adamw)
-        modules = self._recipe.model.named_modules()
-        self._routers = {plain_name(name): each for name, each in modules if isinstance(each, Router)}
+        self._find_routers()
+        self._first_lr, self._logged = copy.deepcopy(lr), dict[str | None, Tensor]()
         if not (groups := self._recipe.groups([param for param in model.parameters() if param.requires_grad])):
             raise ValueError(f"model: expected a parameter to train, got a {type(model).__name__} without one")
         # Schedulers that cycle the momentum look for it here.
@@ -73,16 +71,20 @@ class HybridOptimizer(TakesLossScale, Optimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """The last step's norm before clipping. Only reading its value waits for the device."""
-        return getattr(self, "_grad_norm", None)
+        return self._logged[None].clone() if self._logged else None
 
     @property
     def expert_load(self) -> Mapping[str, ExpertLoad]:
         """Each router's load in the last step, by its name."""
-        return getattr(self, "_expert_load", {})
+        return {name: ExpertLoad(self._logged[name].clone()) for name in self._routers if name in self._logged}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.param_groups = [Group(group) for group in self.param_groups]
+        vars(self).setdefault("_logged", {})
+        for group in self.param_groups:
+            # A CUDA graph may be captured next, and then the rate must be on the device already.
+            self._rate(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters of the model, such as thawed ones. The recipe groups them, and the given settings win."""
@@ -92,12 +94,20 @@ class HybridOptimizer(TakesLossScale, Optimizer):
             for group in groups:
                 check.number("lr_factor", group["lr_factor"])
                 # A new group joins the schedule where it stands.
-                super().add_param_group(Group({"lr": self.param_groups[0]["lr"]} | group if before else group))
+                lr = group.get("lr", (self.param_groups[0] if before else self.defaults)["lr"])
+                # In a shared tensor, a change that is made group by group would compound.
+                super().add_param_group(Group(group, lr=copy.deepcopy(lr)))
                 if group["rule"] == "adamw":
                     del self.param_groups[-1]["momentum"]
         except (TypeError, ValueError):
             del self.param_groups[before:]
             raise
+        if not isinstance(param_group, Group):
+            self._find_routers()
+
+    def _find_routers(self) -> None:
+        modules = self._recipe.model.named_modules()
+        self._routers = {plain_name(name): each for name, each in modules if isinstance(each, Router)}
 
     def _check_own_settings(self) -> None:
         if self.max_grad_norm is not None and self.max_grad_norm != math.inf:
@@ -113,16 +123,21 @@ class HybridOptimizer(TakesLossScale, Optimizer):
             if param.requires_grad and param.grad is not None:
                 raise ValueError(
                     f"parameter {name}: expected it in a group, as it has a gradient, but it was thawed, added or "
-                    "replaced after the optimizer was built. Build the optimizer later, or call add_param_group"
+                    "replaced (as by sharding) after the optimizer was built. Build that later, or call add_param_group"
                 )
 
     def _rate(self, group: Any) -> float | Tensor:
-        return group.rate()
+        lr, given = group["lr"], self.defaults["lr"]
+        if isinstance(lr, Tensor) and isinstance(given, Tensor) and lr.device == given.device:
+            # Until its own copy is changed, a group follows the tensor that the user holds.
+            lr = given.where(lr == self._first_lr, lr)
+        return group.rate(lr)
 
     def _judge(self, norm: Tensor) -> tuple[Tensor, Tensor | None]:
         scale = getattr(self, "grad_scale", None)
         factor = None if scale is None else scale.to(norm).reciprocal()
-        self._grad_norm = norm = norm if factor is None else norm * factor
+        norm = norm if factor is None else norm * factor
+        self._log({None: norm})
         finite = norm < math.inf
         if self.max_grad_norm is not None:
             clipped = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
@@ -131,9 +146,15 @@ class HybridOptimizer(TakesLossScale, Optimizer):
 
     def _finish(self, finite: Tensor) -> None:
         if self._routers:
-            # An adapter's checkpoint would not hold the bias of a frozen router.
-            frozen = {router for router in self._routers.values() if not router.weight.requires_grad}
-            self._expert_load = balance_routers(self._routers, self.balance_rate, self._replicas.group, finite, frozen)
+            loads = balance_trained(self._routers, self.balance_rate, self._replicas.group, finite)
+            self._log({name: load.counts for name, load in loads.items()})
+
+    def _log(self, values: dict[str | None, Tensor]) -> None:
+        """The norm, or loads by name. They stay in the same tensors, which a captured graph may be writing too."""
+        held = [key for key, value in values.items() if self._logged.setdefault(key, value).device == value.device]
+        self._logged.update({key: values[key] for key in values.keys() - held})
+        if held:
+            foreach_copy_([self._logged[key] for key in held], [values[key] for key in held])
 
     def __repr__(self) -> str:
         lines = [f"max_grad_norm={self.max_grad_norm}, balance_rate={self.balance_rate}, routers={len(self._routers)}"]

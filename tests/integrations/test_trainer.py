@@ -217,6 +217,8 @@ def test_a_checkpoint_with_other_names_is_refused(tmp_path):
         ("own", {"overrides": {"mix": "adamw"}}, {}, "overrides: expected"),
         (None, {"optimizer_cls_and_kwargs": (HybridOptimizer, {"lr": 0.5})}, {}, "learning_rate: expected"),
         (None, {"overrides": {"mix": "adamw"}}, {"optim": "sgd"}, "overrides: expected"),
+        (None, {"balance_rate": 0.5}, {}, "balance_rate: expected a model with an nnkit.Router"),
+        (None, {"overrides": {"0": None}}, {}, "overrides: expected rules or settings, got None"),
         (None, {}, {"optim_args": "rank=2"}, "optim_args: expected"),
         (None, {"balance_rate": -1.0}, {"optim": "sgd"}, "balance_rate: expected"),
     ],

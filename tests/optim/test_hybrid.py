@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -176,6 +177,18 @@ def test_under_a_scheduler_engram_keeps_five_times_the_rate(scheduler):
     assert rate != 0.02
 
 
+def test_a_rate_in_a_tensor_follows_a_scheduler_once_or_else_its_holder():
+    held, number = torch.tensor(2.0**-4), build(lr=2.0**-5)
+    filled, scheduled = build(lr=held), build(lr=held.clone())
+    held /= 2
+    plateau = lr_scheduler.ReduceLROnPlateau(scheduled[1], factor=0.5, patience=0)
+    for loss in (1.0, 2.0):
+        plateau.step(loss)
+    for run in (number, filled, scheduled):
+        train(*run, [0])
+        torch.testing.assert_close(run[0].state_dict(), number[0].state_dict())
+
+
 def test_accumulated_batches_make_one_step():
     (model, optimizer), whole = build(dtype=torch.float64), build(dtype=torch.float64)
     for half in batch(0).chunk(2):
@@ -204,6 +217,76 @@ def test_a_grad_scaler_changes_nothing_and_its_overflows_are_quiet(unscale_first
     train(*plain, [0, 2])
     assert scaler.get_scale() == 2.0**9 and optimizer.skipped_steps == 1
     assert_same_bits([optimizer.grad_norm, model.state_dict()], [plain[1].grad_norm, plain[0].state_dict()])
+
+
+@pytest.mark.tilelang
+def test_a_tables_gradient_is_scaled_in_float32_and_stays(backend, device):
+    """Unscaled in float16, this one would vanish. It is expanded, so it cannot be written either."""
+    dtype = torch.float32 if backend == "tilelang" and device.type == "cpu" else torch.float16
+    table = nn.Embedding(8, 16, device=device, dtype=dtype)
+    optimizer = HybridOptimizer(table, 0.1)
+    table.weight.grad = torch.full((), 2.0**-8, device=device, dtype=dtype).expand(8, 16)
+    # As GradScaler sets it.
+    optimizer.grad_scale = torch.tensor(2.0**24, device=device)
+    optimizer.step()
+    momentum = optimizer.state[table.weight]["momentum_buffer"]
+    torch.testing.assert_close(momentum, torch.full_like(momentum, 0.05 * 2.0**-32), atol=0, rtol=1e-5)
+
+
+def test_a_failed_step_under_a_grad_scaler_can_be_retried():
+    (model, optimizer), plain, scaler = build(), build(), torch.amp.GradScaler("cpu")
+    scaler.scale(model(batch(0))).backward()
+    failing = mock.patch("nnkit.optim._base._reserve_scratch", side_effect=torch.OutOfMemoryError)
+    with failing, pytest.raises(torch.OutOfMemoryError):
+        scaler.step(optimizer)
+    scaler.step(optimizer)
+    train(*plain, [0])
+    assert_same_bits(everything(model, optimizer), everything(*plain))
+
+
+def test_a_step_works_compiled_and_in_inference_mode():
+    (model, optimizer), plain = build(), build()
+    torch.compiler.reset()
+    steps = [torch.inference_mode()(optimizer.step), torch.compile(optimizer.step, backend="aot_eager")]
+    for seed, step in enumerate(steps):
+        backward(model, seed)
+        step()
+    train(*plain, [0, 1])
+    assert_same_bits(everything(model, optimizer), everything(*plain))
+
+
+def test_a_router_that_is_added_later_is_balanced():
+    model = nn.Sequential(nn.Linear(8, 8))
+    optimizer = HybridOptimizer(model, 0.02)
+    optimizer.add_param_group({"params": model.append(nnkit.MoE(8, 8, 4, 2))[1].parameters()})
+    model(torch.randn(9, 8)).sum().backward()
+    optimizer.step()
+    assert optimizer.expert_load["1.gate"].counts.sum() == 18 and model[1].gate.e_score_correction_bias.any()
+
+
+def test_saved_state_loads_with_another_decay_or_prefix_but_not_into_other_parameters():
+    def layers(frozen):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)), nn.LayerNorm(4))
+        model[frozen].requires_grad_(False)
+        return model
+
+    saved = HybridOptimizer(layers(0), 0.1).state_dict()
+    other = HybridOptimizer(nn.ModuleDict({"model": layers(0)}), 0.1, weight_decay=0)
+    other.load_state_dict(saved)
+    assert other.param_groups[0]["weight_decay"] == 0.1 and other.param_groups[0]["param_names"][0] == "model.1.weight"
+    with pytest.raises(ValueError, match=r"expected the state of 0\.weight next, got that of 1\.weight"):
+        HybridOptimizer(layers(2), 0.1).load_state_dict(saved)
+
+
+@pytest.mark.gpu
+def test_the_state_follows_a_model_that_moves(device):
+    (model, optimizer), moved = build(), build(device)
+    train(model, optimizer, [0])
+    for target, source in zip(moved, (model, optimizer), strict=True):
+        target.load_state_dict(source.state_dict())
+    for run in ((model.to(device), optimizer), moved):
+        train(*run, [1])
+    assert_same_bits([everything(model, optimizer), optimizer.grad_norm], [everything(*moved), moved[1].grad_norm])
 
 
 def test_a_16_bit_norm_keeps_learning(backend, device):
@@ -294,9 +377,11 @@ def test_a_cuda_graph_of_the_whole_step_follows_the_schedule_and_skips(as_tensor
         for seed in range(5):
             ids.copy_(batch(seed)), fault.fill_(math.inf if seed == 3 else 1)
             if graphed and seed == 1:
+                optimizer.load_state_dict(optimizer.state_dict())
                 with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
                     step()
-            graph.replay() if graphed and seed else step()
+            # A ragged batch, for one, is stepped outside the graph.
+            graph.replay() if graphed and seed not in (0, 2) else step()
             schedule.step()
             norms.append(optimizer.grad_norm.nan_to_num())
         assert optimizer.skipped_steps == 1

@@ -24,8 +24,7 @@ def advance(
 ) -> None:
     """Add factor·grad to the momentum, and fill `direction`. Unless `finite`, the momentum stays and that is 0."""
     for own, momentum, out in _pieces(grad, buffer, direction):
-        scaled = own if factor is None else own.to(compute_dtype(own, momentum)) * factor
-        out.copy_(momentum_update.advance(scaled, momentum, beta, nesterov, finite))
+        out.copy_(momentum_update.advance(own, momentum, beta, nesterov, finite, factor))
 
 
 def descend(

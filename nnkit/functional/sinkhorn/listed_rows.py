@@ -29,11 +29,13 @@ def _read(matrix: Tensor, sources: Tensor | None, piece: slice) -> Tensor:
     return matrix[piece] if sources is None else matrix.index_select(0, sources[piece])
 
 
-def advance(grad: Tensor, buffer: Tensor, finite: Tensor, beta: float, nesterov: bool) -> tuple[Tensor, Tensor]:
-    """Update the momentum if `finite`. Returns the direction and its row norms."""
+def advance(
+    grad: Tensor, buffer: Tensor, finite: Tensor, factor: Tensor | None, beta: float, nesterov: bool
+) -> tuple[Tensor, Tensor]:
+    """Add factor·grad to the momentum if `finite`. Returns the direction and its row norms."""
     direction = grad.new_empty(grad.shape, dtype=compute_dtype(grad, buffer))
     for piece in _pieces(len(grad), grad):
-        direction[piece] = momentum_update.advance(grad[piece], buffer[piece], beta, nesterov, finite)
+        direction[piece] = momentum_update.advance(grad[piece], buffer[piece], beta, nesterov, finite, factor)
     return direction, row_norms(direction)
 
 

@@ -27,9 +27,18 @@ def sinkhorn_momentum_update(grad: Tensor, momentum_buffer: Tensor, beta1: float
     return advance(grad, momentum_buffer, float(beta1), nesterov)
 
 
-def advance(grad: Tensor, momentum_buffer: Tensor, beta: float, nesterov: bool, finite: Tensor | None = None) -> Tensor:
-    """`sinkhorn_momentum_update`. If the bool scalar `finite` is False, nothing changes and the direction is 0."""
+def advance(
+    grad: Tensor,
+    momentum_buffer: Tensor,
+    beta: float,
+    nesterov: bool,
+    finite: Tensor | None = None,
+    factor: Tensor | None = None,
+) -> Tensor:
+    """`sinkhorn_momentum_update` of factor·grad. Unless the bool scalar `finite`, nothing changes and it gives 0."""
     fresh = (1 - beta) * grad.to(compute_dtype(grad, momentum_buffer))
+    if factor is not None:
+        fresh *= factor
     momentum = fresh.add(momentum_buffer, alpha=beta)
     momentum_buffer.copy_(momentum if finite is None else momentum.where(finite, momentum_buffer))
     direction = fresh.add_(momentum, alpha=beta) if nesterov else momentum

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from nnkit import _checks as check
 from nnkit._shards import is_distributed, local_part
 from nnkit.integrations.transformers import _training_arguments as arguments
-from nnkit.modules.balance import ExpertLoad, balance_routers
+from nnkit.modules.balance import ExpertLoad, balance_trained
 from nnkit.modules.router import Router
 from nnkit.optim import HybridOptimizer, clip_grad_norm_
 from nnkit.optim._layers import plain_name, unwrapped
@@ -46,6 +46,12 @@ class Trainer(transformers.Trainer):
             self._check_wrapper()
         elif overrides is not None:
             raise ValueError("overrides: expected them with HybridOptimizer, got another optimizer")
+        if balance_rate and not any(isinstance(each, Router) for each in self.model.modules()):
+            raise ValueError("balance_rate: expected a model with an nnkit.Router, got one without")
+        if any(
+            (own.get("rule", "") if isinstance(own, Mapping) else own) is None for own in (overrides or {}).values()
+        ):
+            raise ValueError("overrides: expected rules or settings, got None. No other optimizer would train those")
 
     def _hybrid(self) -> HybridOptimizer | None:
         optimizer = self.optimizer
@@ -115,11 +121,10 @@ class Trainer(transformers.Trainer):
     def _balance(self, model: nn.Module, finite: Tensor | None) -> None:
         """As HybridOptimizer's step does."""
         if routers := {name: each for name, each in model.named_modules() if isinstance(each, Router)}:
-            frozen = {router for router in routers.values() if not router.weight.requires_grad}
             # A router knows its ranks under torch's own wrappers only.
             group = torch.distributed.group.WORLD if self.is_deepspeed_enabled else None
             rate = self._given.get("balance_rate", arguments.BALANCE_RATE)
-            self._expert_load = balance_routers(routers, rate, group, finite, frozen)
+            self._expert_load = balance_trained(routers, rate, group, finite)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         # Only the logs of training steps have this key, and they have waited for the device already.

@@ -129,15 +129,19 @@ def dense_update(
     norms: GradNorms,
     finite: Tensor,
     shard: RowShard | None = None,
+    factor: Tensor | None = None,
 ) -> None:
-    """One step in place, unless the bool scalar `finite` is False."""
+    """One step in place, unless the bool scalar `finite` is False. Its gradient, with these `norms`, is factor·grad."""
     backend, (rows, width), eps = select_update(weight, grad, buffer), weight.shape, float(rule.eps)
     table_rows, total = shard or RowShard(max(rows, 1), lambda sums: sums)
     beta, sure, sure_sums = float(rule.momentum), norms.surely_live(rows, rule.tau), None
     if backend == "eager":
-        direction, row_norm = listed_rows.advance(grad, buffer, finite, beta, rule.nesterov)
+        direction, row_norm = listed_rows.advance(grad, buffer, finite, factor, beta, rule.nesterov)
     else:
         direction = floats(grad, rows, width)
+        if factor is not None:
+            # In float32, where an unscaled float16 gradient does not vanish.
+            grad = torch.mul(grad, factor.float().view(1, 1), out=direction)
         row_norm, _, sure_sums = advance(
             backend, direction, grad, norms.rows, buffer, finite, sure, beta, rule.nesterov, eps, None, None
         )
