@@ -69,11 +69,6 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def is_capturing() -> bool:
-    """Whether a CUDA graph is being recorded. Asking torch alone would start CUDA, or fail without it."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -78,7 +78,7 @@ def test_the_installed_wheel_trains(wheel, tmp_path):
     train_and_list_modules = """
 import json, sys
 import train_tiny
-status = train_tiny.main("--steps 8 --batch-size 4 --seq-len 32 --sample-bytes 4 --device cpu --out run".split())
+status = train_tiny.main("--steps 12 --batch-size 4 --seq-len 32 --sample-bytes 4 --device cpu --out run".split())
 print(json.dumps([getattr(module, "__file__", None) for name, module in sys.modules.items() if name[:5] == "nnkit"]))
 sys.exit(status)
 """
@@ -89,5 +89,5 @@ sys.exit(status)
     assert site / "nnkit/__init__.py" in files
     assert all(file.is_relative_to(site) for file in files)
     rows = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
-    assert rows[-1]["step"] == 8
+    assert rows[-1]["step"] == 12
     assert rows[-1]["held_out_loss"] < rows[0]["held_out_loss"] - 0.5

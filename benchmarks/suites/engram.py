@@ -85,9 +85,9 @@ def _host_layer(*sizes: int, **settings: Any) -> nnkit.Engram:
 
 def _preset_step(workload: Workload, device: torch.device, host: bool, prefetch: bool = True) -> Step:
     """The example's model, whose first Engram layer gets a table of `workload.sizes["rows"]`, if that is given."""
-    settings = PRESETS[workload.details["preset"]].settings
     # Muon's time would hide the tables'.
-    settings = replace(settings, host_tables=host, muon=False, batch_size=max(workload.tokens // settings.seq_len, 1))
+    settings = PRESETS[workload.details["preset"]].changed(muon=False)
+    settings = replace(settings, host_tables=host, batch_size=max(workload.tokens // settings.seq_len, 1))
     trainer = Trainer(settings, Corpus(load_text([]), settings.seq_len, device), device)
     model: Any = trainer.model
     if "rows" in workload.sizes:

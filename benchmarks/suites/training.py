@@ -65,9 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(time_limit=2400, job_limit=600)
 
 
-def _settings(preset: str) -> Settings:
+def _settings(preset: str, muon: bool = True) -> Settings:
     changes: dict[str, Any] = _TINY if preset == "tiny" else {}
-    return replace(PRESETS[preset].settings, **changes)
+    return PRESETS[preset].changed(**changes, muon=muon)
 
 
 def workloads(options: argparse.Namespace) -> Iterator[Workload]:
@@ -95,7 +95,7 @@ def workloads(options: argparse.Namespace) -> Iterator[Workload]:
 
 
 def _trainer(workload: Workload, device: torch.device, contender: str, graph: bool = False) -> Trainer:
-    settings = replace(_settings(workload.sizes["preset"]), muon=contender != "nnkit_no_muon")
+    settings = _settings(workload.sizes["preset"], muon=contender != "nnkit_no_muon")
     # The kernels may round mHC's projection to TF32, so torch may too.
     if nnkit.get_backend() == "eager" and settings.dtype != "float32":
         torch.set_float32_matmul_precision("high")

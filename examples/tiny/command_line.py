@@ -69,7 +69,7 @@ def complete(flags: argparse.Namespace, saved: dict[str, Any] | None) -> Setting
     if saved is None:
         preset = given.get("preset", "tiny")
         defaults = {"preset": preset, "data": [], "steps": PRESETS[preset].steps}
-        settings = dataclasses.replace(PRESETS[preset].settings, **{n: given[n] for n in given.keys() & _SETTING_NAMES})
+        settings = PRESETS[preset].changed(**{name: given[name] for name in given.keys() & _SETTING_NAMES})
     else:
         defaults, settings = saved["flags"], Settings(**saved["settings"])
         for name, before in {"preset": defaults["preset"], **dataclasses.asdict(settings)}.items():
@@ -95,7 +95,7 @@ def _check_host_tables(flags: argparse.Namespace, settings: Settings) -> None:
     if not settings.engram:
         raise UserError("--host-tables: there are no tables with --no-engram")
     if not settings.sinkhorn:
-        raise UserError("--host-tables: with --no-sinkhorn AdamW would train them, and it takes no sparse gradient")
+        raise UserError("--host-tables: with --no-sinkhorn AdamW would train them, with dense moments for every row")
     if flags.compile:
         raise UserError("--host-tables: their lookups break the one graph that --compile asks for")
     if flags.backend == "triton" and flags.device.type != "cpu":

@@ -1,6 +1,7 @@
 """Everything that decides a run's losses, and the presets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,11 @@ class Preset:
     steps: int
     checkpoint_every: int
     sample_bytes: int
+    lr_without_muon: float
+
+    def changed(self, **changes: Any) -> Settings:
+        rate: dict[str, Any] = {} if changes.get("muon", True) else {"lr": self.lr_without_muon}
+        return replace(self.settings, **rate | changes)
 
 
 PRESETS = {
@@ -77,6 +83,7 @@ PRESETS = {
         steps=500,
         checkpoint_every=100,
         sample_bytes=300,
+        lr_without_muon=6e-3,
     ),
     "gpu": Preset(
         Settings(
@@ -92,7 +99,7 @@ PRESETS = {
             dtype="bfloat16",
             batch_size=8,
             seq_len=1024,
-            lr=2e-4,
+            lr=1.2e-3,
             warmup_steps=30,
             decay_start=300,
             eval_every=50,
@@ -102,5 +109,6 @@ PRESETS = {
         steps=1000,
         checkpoint_every=500,
         sample_bytes=64,
+        lr_without_muon=2e-4,
     ),
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from nnkit._shards import is_distributed
-from nnkit._torch import disable_compile, is_capturing
+from nnkit._torch import disable_compile
 from nnkit.optim import _saved as saved_format
 from nnkit.optim import _sharded as sharded
 from nnkit.optim._adamw_steps import AdamWSteps
@@ -133,7 +133,8 @@ class Optimizer(torch.optim.Optimizer):
                     entries.append(Entry(param, position, group, rate, _beside(param, self.state.get(param, {}))))
                     by_rule[rule_of(group)].append(entries[-1])
                 position += 1
-        if is_capturing() and not all(entry.state for entry in entries):
+        is_new = any(entry.param.device.type == "cuda" for entry in entries if not entry.state)
+        if is_new and torch.cuda.is_current_stream_capturing():
             raise ValueError("step: expected one before a CUDA graph is captured, or each replay resets the state")
         prepared = [RULES[name](own, self._replicas) for name, own in by_rule.items() if own]
         _reserve_scratch(prepared)

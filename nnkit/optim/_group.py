@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnkit._torch import is_capturing
-
 
 class Group(dict[str, Any]):
     """A graph would keep the number that it was captured with. So it reads a tensor, which each assignment fills."""
@@ -15,10 +13,10 @@ class Group(dict[str, Any]):
 
     def rate(self, lr: float | Tensor) -> float | Tensor:
         """lr·lr_factor."""
-        device = next((param.device for param in self["params"] if param.is_cuda), None)
-        if device is None or (isinstance(lr, Tensor) and lr.is_cuda):
+        device = next((param.device for param in self["params"] if param.device.type == "cuda"), None)
+        if device is None or (isinstance(lr, Tensor) and not lr.is_cpu):
             return lr * self["lr_factor"]
-        if not is_capturing():
+        if not torch.cuda.is_current_stream_capturing():
             if self._on_device is None or self._on_device.device != device:
                 self._on_device = torch.empty((), dtype=torch.float64, device=device)
             self._fill(lr)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from nnkit._precision import compute_dtype
 from nnkit._shards import device_types, is_distributed, split_dims, sum_in
-from nnkit._torch import is_capturing
 
 # What the other ranks raise for a rank's fault. The last stands for any other.
 _ECHOES = {
@@ -63,9 +62,10 @@ def _vote(teams: list[Team], fault: type[Exception] | None) -> list[tuple[int, l
     results = []
     for groups, members, _ in teams:
         on_hosts = all("cpu" in device_types(group) for group in groups)
+        is_capturing = members[0].device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         # Any other vote waits for the device, which a capture forbids. Replicas do without, as they have the same
         # gradients. If one fails, the others stop at the norm, before anything changes.
-        if not groups or not (on_hosts or (is_distributed(members[0]) and not is_capturing())):
+        if not groups or not (on_hosts or (is_distributed(members[0]) and not is_capturing)):
             continue
         votes = [kind is fault for kind in _ECHOES] + [param.grad is not None for param in members]
         sums = sum_in(torch.tensor(votes, dtype=torch.int32, device="cpu"), groups)

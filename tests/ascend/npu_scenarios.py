@@ -76,6 +76,23 @@ def optimizer():
     assert torch.equal(*ends) and not torch.equal(ends[0], start)
 
 
+def hybrid_optimizer():
+    """There AdamW is not fused, and Muon multiplies in bfloat16."""
+    start, steps = torch.nn.Sequential(torch.nn.Linear(24, 8), torch.nn.LayerNorm(8).bfloat16()), []
+    grads = [[scale * torch.randn_like(param) for param in start.parameters()] for scale in (1, torch.nan, 9)]
+    for device in ("cpu", NPU):
+        model = torch.nn.ParameterList(param.detach().to(device, copy=True) for param in start.parameters())
+        stepper = nnkit.HybridOptimizer(model, 0.1)
+        for own in grads:
+            for param, grad in zip(model, own, strict=True):
+                param.grad = grad.to(device, copy=True)
+            with warnings.catch_warnings(action="ignore"):
+                stepper.step()
+        assert stepper.skipped_steps == 1
+        steps.append([new.detach().cpu().float() - old for new, old in zip(model, start.parameters(), strict=True)])
+    assert all(0 < theirs.norm() > 50 * (ours - theirs).norm() for theirs, ours in zip(*steps, strict=True))
+
+
 def autocast_and_balancing():
     layer, x = nnkit.MoE(8, 8, 4, 2, shared_experts=0, device=NPU), torch.randn(5, 8, device=NPU)
     with torch.autocast("npu", torch.bfloat16):
@@ -93,7 +110,7 @@ def command(*argv):
 
 
 SCENARIOS = {name: functools.partial(module_as_on_the_cpu, *entry) for name, entry in MODULES.items()} | {
-    each.__name__: each for each in (host_table, optimizer, autocast_and_balancing)
+    each.__name__: each for each in (host_table, optimizer, hybrid_optimizer, autocast_and_balancing)
 }
 
 if __name__ == "__main__":

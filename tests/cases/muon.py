@@ -4,14 +4,15 @@ from hypothesis import strategies as st
 from nnkit.functional.muon.orthogonalize import DEEPSEEK_STEPS
 from tests.cases.case import Case, Shape, Variant
 
-# The interpreter's time goes by products, so all ten steps are left to tests/muon.
 ONE, THREE = DEEPSEEK_STEPS[:1], DEEPSEEK_STEPS[-3:]
+# The interpreter's time goes by products, so there longer chains are left to tests/muon.
+STEPS = st.sampled_from([ONE, THREE, None] if torch.cuda.is_available() else [ONE])
 SIDES = st.sampled_from([1, 3, 16, 40])
 
 CASES = [
     Case.of(
         "orthogonalize",
-        st.fixed_dictionaries({"width": SIDES, "height": SIDES, "coefficients": st.sampled_from([ONE, THREE[:2]])}),
+        st.fixed_dictionaries({"width": SIDES, "height": SIDES, "coefficients": STEPS}),
         {"width": 24, "height": 16, "coefficients": ONE},
         per_token=("matrices",),
         refused=(("coefficients", []), ("coefficients", [(1.0, 2.0)]), ("coefficients", [(1.0, 2.0, float("nan"))])),

@@ -117,7 +117,7 @@ def train(model, optimizers, steps, *, alone=False, micro_batches=1):
 def whole(tensor):
     if not isinstance(tensor, DTensor):
         return tensor
-    if tensor.device_mesh.device_type == "cpu":
+    if tensor.device_mesh.device_type == "cpu" or tensor.ndim == 0:
         return tensor.full_tensor()
     # `full_tensor` gathers by the one collective in which gloo reads CUDA memory as the host's, and crashes.
     return summed_rows(tensor)

@@ -23,7 +23,8 @@ def test_every_public_class_has_a_case(base, cases):
 @pytest.mark.parametrize("case", [*MODULES.values(), *OPTIMIZERS.values()], ids=lambda case: case.name)
 def test_a_case_draws_every_setting(case):
     settings = inspect.signature(getattr(nnkit, case.name)).parameters
-    assert settings.keys() - {"sublayer", "layers", "params", "device", "dtype"} <= case.example.keys()
+    given = {"sublayer", "layers", "params", "model", "group", "device", "dtype", *getattr(case, "tested_apart", ())}
+    assert settings.keys() - given <= case.example.keys()
 
 
 @every_module

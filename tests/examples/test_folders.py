@@ -151,7 +151,7 @@ def test_triton_on_a_cpu_needs_the_interpreter():
         ("--resume", "no numbered run"),
         ("--resume --out folder", "no checkpoint"),
         ("--host-tables --compile", "--host-tables: their lookups break"),
-        ("--host-tables --no-sinkhorn", "takes no sparse gradient"),
+        ("--host-tables --no-sinkhorn", "dense moments for every row"),
         ("--host-tables --no-engram", "there are no tables"),
         ("--engram-table-size 2000000000", "expected at most 2³¹ rows"),
     ],

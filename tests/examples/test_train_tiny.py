@@ -136,6 +136,12 @@ def test_a_run_of_an_earlier_format_goes_on_as_it_would_have(train, capsys, name
     assert name != "1-default" or (rounding == {False} and "Expert load from step 4 on" in capsys.readouterr().out)
 
 
+@pytest.mark.parametrize(("flags", "lr"), [("", 1.2e-3), ("--no-muon", 2e-4), ("--no-muon --lr 0.5", 0.5)])
+def test_the_default_rate_suits_the_recipe(flags, lr):
+    parsed = train_tiny.command_line.parse(["--preset", "gpu", *flags.split()])
+    assert train_tiny.command_line.complete(parsed, None).lr == lr
+
+
 def test_the_gpu_preset_has_a_billion_parameters():
     settings = PRESETS["gpu"].settings
     with torch.device("meta"):

@@ -82,6 +82,8 @@ class OptimizerCase(Case):
     steady: Callable = lambda grad, state, group: True
     # constructor(groups, **settings), where that is not the class.
     constructor: Callable | None = None
+    # Arguments that are no settings of a group, and have tests of their own.
+    tested_apart: tuple = ()
     # Its update is itself made in 16 bits.
     rounds_inside: bool = False
     # Settings that a scheduler may change between steps.

@@ -76,6 +76,7 @@ OPTIMIZERS = [
     OptimizerCase(
         name="HybridOptimizer",
         constructor=hybrid_of_adamw,
+        tested_apart=("max_grad_norm", "balance_rate", "adamw_betas", "adamw_eps", "overrides"),
         choices=ADAMW | ROUNDING,
         changeable=tuple(ADAMW),
         shapes=((11, 8), (3, 5, 7)),
