@@ -1,6 +1,7 @@
 """Expert parallelism: the experts stay with their owners, and the tokens come to them."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -13,20 +14,26 @@ from nnkit._torch import disable_compile
 from nnkit.distributed._exchange import Route, exchange, sum_rows, swap_notes, take_rows
 from nnkit.functional.moe.expert_load import add_counts
 from nnkit.functional.moe.experts import check_moe_experts, product_dtype
+from nnkit.modules._roles import LikeExperts
 from nnkit.modules.moe import Experts
 
 
-class ShardedExperts(Experts):
-    """`Experts` whose matrices are DTensors, split by expert along their mesh's last dimension."""
+class _Exchanging:
+    """Experts whose matrices are DTensors, split by expert along their mesh's last dimension."""
 
+    gate_up_proj: Any
+    down_proj: Any
+    num_experts: int
     param_dtype: torch.dtype | None
 
-    @disable_compile
-    def forward(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        matrices: list[Any] = [self.gate_up_proj, self.down_proj]
+    def _limit(self) -> float | None:
+        raise NotImplementedError
+
+    def _run(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        matrices = [self.gate_up_proj, self.down_proj]
         with self._precision():
-            check_moe_experts(x, matrices[0], matrices[1], indices, weights, self.limit)
-            tokens = x.reshape(-1, self.hidden_size).to(product_dtype(x))
+            check_moe_experts(x, matrices[0], matrices[1], indices, weights, self._limit())
+            tokens = x.reshape(-1, x.shape[-1]).to(product_dtype(x))
             return self._routed(tokens, indices.flatten(), weights.flatten(), indices.shape[-1], matrices).view(x.shape)
 
     def _precision(self) -> contextlib.AbstractContextManager[object]:
@@ -75,9 +82,35 @@ class ShardedExperts(Experts):
     def _own_experts(self, rows: Tensor, experts: Tensor, weights: Tensor, matrices: list[Any]) -> Tensor:
         gate_up_proj, down_proj = (_OwnPart.apply(matrix) for matrix in matrices)
         if len(down_proj):
-            return ops.moe_experts(rows, gate_up_proj, down_proj, experts[:, None], weights[:, None], self.limit)
+            return ops.moe_experts(rows, gate_up_proj, down_proj, experts[:, None], weights[:, None], self._limit())
         # All of these are empty, but backward must reach each of them here as it does on the other ranks.
         return (rows + weights[:, None] + gate_up_proj.sum() + down_proj.sum()).to(rows.dtype)
+
+
+class ShardedExperts(_Exchanging, Experts):
+    def _limit(self) -> float | None:
+        return self.limit
+
+    @disable_compile
+    def forward(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+        return self._run(x, indices, weights)
+
+
+class _ShardedPatch(_Exchanging):
+    @disable_compile
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        # A float32 norm may feed 16-bit experts.
+        with self._precision():
+            x = hidden_states.to(product_dtype(self.gate_up_proj))
+        return self._run(x, top_k_index, top_k_weights).to(hidden_states.dtype)
+
+
+@functools.cache
+def sharded_class(kind: Any) -> type:
+    """A patched model's experts keep their class's name and bases, by which the model initialises and saves them."""
+    if not issubclass(kind, LikeExperts):
+        return ShardedExperts
+    return type(kind.__name__, (_ShardedPatch, kind), {"_limit": kind._limit})
 
 
 class _OwnPart(torch.autograd.Function):

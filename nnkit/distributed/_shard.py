@@ -13,18 +13,20 @@ from torch.distributed.tensor import Replicate, Shard
 
 from nnkit import _checks as check
 from nnkit._shards import from_local, is_distributed
-from nnkit.distributed._experts import ShardedExperts
+from nnkit.distributed._experts import sharded_class
 from nnkit.distributed._table import ShardedTable
 from nnkit.distributed._units import is_callable, plan_units
+from nnkit.modules._balanced import Balanced
 from nnkit.modules._engram_table import EngramTable
+from nnkit.modules._roles import HoldsMixing, LikeExperts
 from nnkit.modules.engram import Engram
 from nnkit.modules.moe import Experts
-from nnkit.modules.router import Router
 
 Model = TypeVar("Model", bound=nn.Module)
 Modules = Iterable[nn.Module | type[nn.Module]] | nn.Module | type[nn.Module]
 
 _POLICY_DTYPES = (None, torch.bfloat16, torch.float16, torch.float32)
+_EXPERTS = (Experts, LikeExperts)
 
 
 def shard(
@@ -47,8 +49,9 @@ def shard(
     With `expert_parallel`, each rank keeps some of the experts and the tokens come to them. With `shard_tables`, it
     keeps some rows of each Engram table and serves them. Neither is ever gathered.
 
-    Each sublayer of an MHCBlock is a unit, which FSDP gathers while it runs. `units` names more, as modules or classes.
-    `keep_float32` names units that `param_dtype` leaves alone. Only a unit's first argument is cast.
+    Each sublayer of an MHCBlock or of a patched transformers layer is a unit, which FSDP gathers while it runs. `units`
+    names more, as modules or classes. `keep_float32` names units that `param_dtype` leaves alone. Only a unit's first
+    argument is cast.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
@@ -62,13 +65,20 @@ def shard(
     named, kept = _chosen("units", units, model), _chosen("keep_float32", keep_float32, model)
     owners = _owners(model, expert_parallel, shard_tables)
     whole = {param for owner in owners for param in owner.parameters()}
+    unconverted = {inner for module in kept for inner in module.modules()}
+    # As an MHCStack does, a patched layer gathers mHC's parameters itself, so they stay float32 and fused.
+    for layer in model.modules():
+        if isinstance(layer, HoldsMixing) and layer not in named:
+            kept.append(layer)
+            for sublayer in map(layer.get_submodule, layer._sublayer_names):
+                (kept if sublayer in unconverted else named).append(sublayer)
     plan = plan_units(model, [each for each in named if each not in owners], kept, whole)
     mesh = _checked_mesh(mesh)
 
-    unconverted = {inner for module in kept for inner in module.modules()}
     parts = _split_rows(owners, mesh)
     for owner in owners:
-        owner.__class__ = ShardedExperts if isinstance(owner, Experts) else ShardedTable
+        kind = owner.__class__
+        owner.__class__ = sharded_class(kind) if isinstance(owner, _EXPERTS) else ShardedTable
         owner.param_dtype = None if owner in unconverted else param_dtype
     for modules, wide in plan:
         dtypes = (None, None) if wide else (param_dtype, reduce_dtype or (param_dtype and torch.float32))
@@ -80,7 +90,7 @@ def shard(
             if param_dtype is not None and not wide and not isinstance(module, Engram):
                 module.register_forward_pre_hook(functools.partial(_cast_first, param_dtype), with_kwargs=True)
     for module in model.modules():
-        if isinstance(module, Router):
+        if isinstance(module, Balanced):
             module._move_counts()
     return model
 
@@ -134,14 +144,19 @@ def _chosen(name: str, choices: Modules, model: nn.Module) -> list[nn.Module]:
 
 def _owners(model: nn.Module, expert_parallel: bool, shard_tables: bool) -> list[Any]:
     """The modules that keep their own shards, outside FSDP."""
-    kinds = (Experts,) * expert_parallel + (EngramTable,) * shard_tables
+    kinds = _EXPERTS * expert_parallel + (EngramTable,) * shard_tables
     owners = [module for module in model.modules() if isinstance(module, kinds)]
-    if expert_parallel and not any(isinstance(owner, Experts) for owner in owners):
-        raise ValueError(f"expert_parallel: expected a model with nnkit.Experts, got a {type(model).__name__} without")
+    if expert_parallel and not any(isinstance(owner, _EXPERTS) for owner in owners):
+        raise ValueError(
+            f"expert_parallel: expected a model with nnkit.Experts, got a {type(model).__name__} without. "
+            "Patch a transformers model first"
+        )
     owned = {param for owner in owners for param in owner.parameters()}
     for path, module in model.named_modules(prefix="model"):
         if isinstance(module, Experts) and expert_parallel and type(module) is not Experts:
             raise TypeError(f"{path}: expected Experts itself for expert_parallel, got {type(module).__name__}")
+        if isinstance(module, _EXPERTS) and expert_parallel and "forward" in vars(module):
+            raise ValueError(f"{path}: expected its class's forward for expert_parallel, got one set on the module")
         if not isinstance(module, kinds) and not owned.isdisjoint(module.parameters(recurse=False)):
             raise ValueError(f"{path}: expected parameters of its own, got one that is tied to a table or to experts")
     return owners

@@ -15,12 +15,13 @@ from torch.optim.swa_utils import AveragedModel
 
 from nnkit._shards import is_distributed
 from nnkit._torch import FSDP_CHILD, process_groups
+from nnkit.modules._balanced import Balanced
 from nnkit.modules._layer import Layer
 
 # A host table crosses to the other ranks by way of the device, this many bytes at a time.
 _PIECE = 2**26
 
-_wrapper_of: weakref.WeakKeyDictionary[Layer, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
+_wrapper_of: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 # A dict, because the ranks must list them in the same order.
 _replicating: weakref.WeakKeyDictionary[DistributedDataParallel, None] = weakref.WeakKeyDictionary()
 
@@ -31,14 +32,15 @@ def replicating_wrappers() -> list[DistributedDataParallel]:
     return [wrapper for wrapper in alive if wrapper.process_group.size() > 1]
 
 
-def data_parallel_groups(layer: Layer) -> tuple[Any, ...]:
+def data_parallel_groups(layer: nn.Module) -> tuple[Any, ...]:
     """The process groups of the DistributedDataParallel or FullyShardedDataParallel around a layer, if there is one."""
     wrapper = _wrapper_of[layer]() if layer in _wrapper_of and torch.distributed.is_initialized() else None
     return process_groups(wrapper)
 
 
 def note_wrapper(wrapper: nn.Module, model: nn.Module) -> None:
-    _wrapper_of.update((layer, weakref.ref(wrapper)) for layer in model.modules() if isinstance(layer, Layer))
+    # Of every module, as `patch` may yet make a router of one.
+    _wrapper_of.update(dict.fromkeys(model.modules(), weakref.ref(wrapper)))
 
 
 def _constants(model: nn.Module) -> dict[str, Tensor]:
@@ -47,7 +49,7 @@ def _constants(model: nn.Module) -> dict[str, Tensor]:
         f"{path}.{name}".removeprefix("."): buffer
         for path, layer in model.named_modules()
         for name, buffer in layer.named_buffers(recurse=False)
-        if isinstance(layer, Layer) and name in layer._constant_names
+        if isinstance(layer, Layer | Balanced) and name in layer._constant_names
     }
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nnkit import ops
+from nnkit.modules._roles import ReturnsMixing
 from nnkit.modules.mhc import MHCBlock
 
 
@@ -22,17 +23,19 @@ def amax_gain(model: nn.Module, /, *args: Any, **kwargs: Any) -> AmaxGain:
 
     Per token, P = comb_lastᵀ···comb_firstᵀ over the blocks in the order they run. The forward gain is
     P's largest row sum and the backward gain its largest column sum, each averaged over the tokens.
+    The blocks are MHCBlocks, or the hyper-connections of a patched transformers model.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
     product: Tensor | None = None
 
-    def multiply(block: Any, block_args: tuple[Any, ...], block_kwargs: dict[str, Any]) -> None:
-        nonlocal product
+    def before_block(block: Any, block_args: tuple[Any, ...], block_kwargs: dict[str, Any]) -> None:
         x = block_args[0] if block_args else block_kwargs["x"]
-        comb = ops.mhc_coefficients(
-            x, block.fn, block.scale, block.base, block.sinkhorn_iters, block.eps, block.norm_eps
-        )[2]
+        settings = (block.sinkhorn_iters, block.eps, block.norm_eps)
+        multiply(ops.mhc_coefficients(x, block.fn, block.scale, block.base, *settings)[2])
+
+    def multiply(comb: Tensor) -> None:
+        nonlocal product
         if product is not None and product.shape != comb.shape:
             raise ValueError(f"model: expected every block to mix {list(product.shape)}, got {list(comb.shape)}")
         # Not a matrix product, which autocast or TF32 would round.
@@ -43,11 +46,15 @@ def amax_gain(model: nn.Module, /, *args: Any, **kwargs: Any) -> AmaxGain:
         for module in reversed(list(model.modules())):
             undo.callback(module.train, module.training)
             if isinstance(module, MHCBlock):
-                undo.enter_context(module.register_forward_pre_hook(multiply, with_kwargs=True))
+                undo.enter_context(module.register_forward_pre_hook(before_block, with_kwargs=True))
+            elif isinstance(module, ReturnsMixing):
+                undo.enter_context(module.register_forward_hook(lambda _, __, output: multiply(output[1])))
         model.eval()
         # A compiled model would not notice the hooks.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             model(*args, **kwargs)
     if product is None or product.numel() == 0:
-        raise ValueError("model: expected it to run an MHCBlock on at least one token, got none")
+        raise ValueError(
+            "model: expected it to run an MHCBlock on at least one token, got none. Patch a transformers model first"
+        )
     return AmaxGain(*(product.sum(dim).abs().amax(-1).mean().item() for dim in (-1, -2)))

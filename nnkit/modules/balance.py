@@ -12,8 +12,8 @@ from nnkit import _checks as check
 from nnkit._shards import sum_over
 from nnkit._torch import foreach_add_, foreach_copy_, foreach_zero_
 from nnkit.functional.moe.balance import bias_direction
+from nnkit.modules._balanced import Balanced
 from nnkit.modules._wrappers import data_parallel_groups, note_wrapper
-from nnkit.modules.router import Router
 
 if TYPE_CHECKING:
     from torch.distributed import DeviceMesh, ProcessGroup
@@ -54,8 +54,9 @@ def balance_experts(
 ) -> dict[str, ExpertLoad]:
     """Move each router's selection bias by rate·sign(mean load - load), and start its counts afresh.
 
-    Call it once per optimizer step, after the last backward. `model` is a Router or holds some. Returns their
-    loads since the last call, by their names in `model.named_modules()`. A `rate` of 0 only measures.
+    Call it once per optimizer step, after the last backward. `model` is a Router, holds some, or is a patched
+    transformers model. Returns the loads since the last call, by the routers' names in `model.named_modules()`.
+    A `rate` of 0 only measures.
 
     The loads are first summed over `group`, whose ranks must all make this call. By default these are the ranks
     that train a router together, under DistributedDataParallel, FSDP or `nnkit.distributed.shard`.
@@ -65,18 +66,21 @@ def balance_experts(
     check.number("rate", rate)
     routers = {}
     for name, module in model.named_modules():
-        if isinstance(module, Router):
+        if isinstance(module, Balanced):
             routers[name] = module
         elif isinstance(module, nn.parallel.DistributedDataParallel):
             # A copy of a wrapper comes to be without a constructor.
             note_wrapper(module, module.module)
     if not routers:
-        raise ValueError(f"model: expected it to hold a Router, got a {type(model).__name__} without one")
+        raise ValueError(
+            f"model: expected it to hold a Router, got a {type(model).__name__} without one. "
+            "Patch a transformers model first"
+        )
     return _balance(routers, rate, group, None, ())
 
 
 def balance_trained(
-    routers: dict[str, Router], rate: float, group: Any, finite: Tensor | None
+    routers: dict[str, Balanced], rate: float, group: Any, finite: Tensor | None
 ) -> dict[str, ExpertLoad]:
     """`balance_experts`, as part of a step. If the bool scalar `finite` is False, it only measures."""
     # An adapter's checkpoint would not hold the bias of a frozen router.
@@ -84,7 +88,7 @@ def balance_trained(
 
 
 def _balance(
-    routers: dict[str, Router], rate: float, group: Any, finite: Tensor | None, still: Container[Router]
+    routers: dict[str, Balanced], rate: float, group: Any, finite: Tensor | None, still: Container[Balanced]
 ) -> dict[str, ExpertLoad]:
     for ranks, members in _by_ranks(list(routers.values()), group).items():
         _sum_counts(members, ranks)
@@ -104,7 +108,8 @@ def _balance(
             signs *= finite.to(signs.device)
         for name, own, direction in zip(names, counts, signs, strict=True):
             loads[name] = ExpertLoad(own)
-            if (bias := routers[name].e_score_correction_bias) is not None and routers[name] not in still:
+            bias = getattr(routers[name], "e_score_correction_bias", None)
+            if bias is not None and routers[name] not in still:
                 if bias.itemsize < 4:
                     # Some loaders and wrappers cast buffers themselves, and a step would round away.
                     bias = routers[name].e_score_correction_bias = bias.float()
@@ -115,13 +120,13 @@ def _balance(
     return {name: loads[name] for name in routers}
 
 
-def _by_ranks(routers: list[Router], group: Any) -> dict[Any, list[Router]]:
+def _by_ranks(routers: list[Balanced], group: Any) -> dict[Any, list[Balanced]]:
     """The routers whose loads are summed over each tuple of process groups or meshes."""
     if group is not None:
         if not isinstance(group, (torch.distributed.ProcessGroup, torch.distributed.DeviceMesh)):
             raise TypeError(f"group: expected a ProcessGroup, a DeviceMesh or None, got {type(group).__name__}")
         return {(group,): routers}
-    found: dict[Any, list[Router]] = {}
+    found: dict[Any, list[Balanced]] = {}
     for router in routers:
         found.setdefault(data_parallel_groups(router) if router._mesh is None else (router._mesh,), []).append(router)
     dist = torch.distributed
@@ -131,7 +136,7 @@ def _by_ranks(routers: list[Router], group: Any) -> dict[Any, list[Router]]:
     return found
 
 
-def _sum_counts(routers: list[Router], ranks: Any) -> None:
+def _sum_counts(routers: list[Balanced], ranks: Any) -> None:
     pending = [router.expert_counts.data for router in routers]
     total = torch.cat([counts.to(pending[0].device) for counts in pending])
     for each in ranks:

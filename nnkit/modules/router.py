@@ -1,8 +1,7 @@
 """The router of an MoE layer."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +11,12 @@ from nnkit import _checks as check
 from nnkit import ops
 from nnkit._checks import checked_ids
 from nnkit._precision import at_least_float32
-from nnkit._shards import is_distributed, normal_, share_first
+from nnkit._shards import normal_
 from nnkit.functional.moe.balance import sequence_balance_loss
 from nnkit.functional.moe.moe_topk_gate import check_routing_settings
+from nnkit.modules._balanced import Balanced
 from nnkit.modules._layer import Layer
 from nnkit.modules._projection import INIT_STD
-from nnkit.ops.moe.expert_load import count_once, key_for
 from nnkit.ops.moe.router_logits import router_logits
 
 
@@ -29,7 +28,7 @@ class Routing(NamedTuple):
     indices: Tensor
 
 
-class Router(Layer):
+class Router(Balanced, Layer):
     """Chooses `top_k` experts for each token of x [..., hidden_size], as `moe_topk_gate` describes.
 
     The selection bias is the float32 buffer `e_score_correction_bias`. With `hash_vocab_size` there is
@@ -41,11 +40,6 @@ class Router(Layer):
     """
 
     _float32_names = ("e_score_correction_bias",)
-    _constant_names = ("tid2eid",)
-    e_score_correction_bias: Tensor | None
-    tid2eid: Tensor | None
-    # The ranks that the weight is sharded over.
-    _mesh: Any = None
 
     def __init__(
         self,
@@ -81,8 +75,7 @@ class Router(Layer):
         self.weight = nn.Parameter(torch.empty(num_experts, hidden_size, device=device, dtype=dtype))
         self.register_buffer("e_score_correction_bias", bias)
         self.register_buffer("tid2eid", table)
-        # Not a buffer: DistributedDataParallel would overwrite it with rank 0's before each pass.
-        self.expert_counts, self._counts_key = self._no_counts(), key_for(self)
+        self._start_counting()
         self.reset_parameters()
 
     def _initialise(self) -> None:
@@ -92,20 +85,8 @@ class Router(Layer):
         if self.e_score_correction_bias is not None:
             self.e_score_correction_bias.zero_()
         if self.tid2eid is not None and not self.tid2eid.is_meta:
-            self.tid2eid.copy_(_deal_experts(len(self.tid2eid), self.top_k, self.num_experts))
+            self.tid2eid.copy_(deal_experts(len(self.tid2eid), self.top_k, self.num_experts))
             self._share_table()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # This is how `fully_shard` puts its shard in place. Later, the weight may be the gathered one.
-        if name == "weight" and self._mesh is None and is_distributed(value):
-            self._mesh = value.device_mesh
-            self._share_table()
-
-    def _share_table(self) -> None:
-        """Ranks that fill shards are often seeded apart."""
-        if self._mesh is not None and self.tid2eid is not None and not self.tid2eid.is_meta:
-            share_first(self.tid2eid, self._mesh)
 
     def forward(
         self, x: Tensor, *, input_ids: Tensor | None = None, mask: Tensor | None = None, indices: Tensor | None = None
@@ -140,11 +121,7 @@ class Router(Layer):
             mask=mask,
             indices=indices,
         )
-        if self.training and torch.is_grad_enabled():
-            # Loaders and sharding move parameters and buffers without calling `to`.
-            self._move_counts()
-            weights = count_once(logits, weights, indices, self.expert_counts, self._counts_key)
-        return Routing(logits, weights, indices)
+        return Routing(logits, self._count(logits, weights, indices), indices)
 
     def balance_loss(self, routing: Routing, *, unbiased: bool = False) -> Tensor:
         """The sequence-wise balance loss of this router's `routing` of x [..., sequence, hidden_size].
@@ -166,39 +143,6 @@ class Router(Layer):
         check.flag("unbiased", unbiased)
         return sequence_balance_loss(logits, indices, self.scoring, unbiased)
 
-    def _no_counts(self) -> Tensor:
-        return torch.zeros(self.num_experts, dtype=torch.int64, device=self.weight.device)
-
-    def _move_counts(self) -> None:
-        """Keep the counts beside the one buffer. The weight may be offloaded."""
-        buffer = self.e_score_correction_bias if self.tid2eid is None else self.tid2eid
-        counts, device = self.expert_counts, (self.weight if buffer is None else buffer).device
-        if counts.device != device:
-            self.expert_counts = torch.zeros_like(counts, device=device) if counts.is_meta else counts.to(device)
-
-    def train(self, mode: bool = True) -> Self:
-        # Forward would move them too, but may not inside a compiled checkpoint.
-        self._move_counts()
-        return super().train(mode)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._move_counts()
-        return self
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._move_counts()
-        # After a rollback, the abandoned step's load must not move the restored bias.
-        self.expert_counts.data.zero_()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._counts_key = key_for(self)
-        # Routers pickled by the first release have no counts.
-        if "expert_counts" not in state:
-            self.expert_counts = self._no_counts()
-
     def extra_repr(self) -> str:
         names = ["hidden_size", "num_experts", "top_k", "scoring", "route_scale", "normalize"]
         names += ["num_groups", "top_groups"] if self.num_groups > 1 else []
@@ -206,10 +150,11 @@ class Router(Layer):
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
 
-def _deal_experts(tokens: int, top_k: int, num_experts: int) -> Tensor:
+def deal_experts(tokens: int, top_k: int, num_experts: int, generator: torch.Generator | None = None) -> Tensor:
     """A random table [tokens, top_k] in which a token's experts differ, and the experts' loads by at most 1."""
     # A block of tokens goes round its own order of the experts a whole number of times.
     block = num_experts // math.gcd(num_experts, top_k)
-    orders = torch.rand(-(-tokens // block), num_experts, device="cpu", dtype=torch.float32).argsort(stable=True)
+    draws = torch.rand(-(-tokens // block), num_experts, generator=generator, device="cpu", dtype=torch.float32)
+    orders = draws.argsort(stable=True)
     turns = torch.arange(min(block, tokens) * top_k, device="cpu") % num_experts
-    return orders[:, turns].view(-1, top_k)[:tokens][torch.randperm(tokens, device="cpu")]
+    return orders[:, turns].view(-1, top_k)[:tokens][torch.randperm(tokens, generator=generator, device="cpu")]

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from nnkit import _checks as check
 from nnkit._torch import TakesLossScale, foreach_copy_
 from nnkit.functional.sinkhorn.update import check_rate
+from nnkit.modules._balanced import Balanced
 from nnkit.modules.balance import ExpertLoad, balance_trained
-from nnkit.modules.router import Router
 from nnkit.optim._base import Optimizer
 from nnkit.optim._group import Group
 from nnkit.optim._layers import plain_name
@@ -102,12 +102,10 @@ class HybridOptimizer(TakesLossScale, Optimizer):
         except (TypeError, ValueError):
             del self.param_groups[before:]
             raise
-        if not isinstance(param_group, Group):
-            self._find_routers()
 
     def _find_routers(self) -> None:
         modules = self._recipe.model.named_modules()
-        self._routers = {plain_name(name): each for name, each in modules if isinstance(each, Router)}
+        self._routers = {plain_name(name): each for name, each in modules if isinstance(each, Balanced)}
 
     def _check_own_settings(self) -> None:
         if self.max_grad_norm is not None and self.max_grad_norm != math.inf:
@@ -145,6 +143,8 @@ class HybridOptimizer(TakesLossScale, Optimizer):
         return finite, None if factor is None else factor.where(finite, 1.0)
 
     def _finish(self, finite: Tensor) -> None:
+        # The model may have been patched, or have gained routers, since the last step.
+        self._find_routers()
         if self._routers:
             loads = balance_trained(self._routers, self.balance_rate, self._replicas.group, finite)
             self._log({name: load.counts for name, load in loads.items()})

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 import nnkit
 from nnkit import HybridOptimizer
 from tests.harness import assert_same_bits
+from tests.integrations import patched_ranks
 from tests.integrations.test_accelerate import accelerated_loop, prepared
 from tests.integrations.test_trainer import USUAL, Pretrained, logged, new_trainer, run
 from tests.integrations.training import LR, batches, new_model, plain_loop, trained
@@ -58,6 +59,21 @@ def with_trainer(folder, alone, sharded, state_dict_type="FULL_STATE_DICT", by_n
     assert_same_bits(whole(run(trainer(), resume_from_checkpoint=str(folder / "checkpoint-2"))), state)
 
 
+def with_patched_trainer(folder, alone, sharded):
+    """With checkpointing, under which DDP must still be told that the indexer gets no gradient."""
+    start(sharded)
+    model, plain, rows = patched_ranks.build(), patched_ranks.build(), patched_ranks.batches(2)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    own = {"accelerator_config": {"use_configured_state": True}, "lr_scheduler_type": "constant", "adam_epsilon": 1e-4}
+    own |= {"fsdp": True, "fsdp_config": {"version": 2}} if sharded else {}
+    data = [{"input_ids": ids, "labels": ids} for ids in rows.flatten(0, 1)]
+    trainer = new_trainer(model, folder, data=data, per_device_train_batch_size=1, max_steps=2, **own)
+    optimizer = HybridOptimizer(plain, LR, **USUAL | {"adamw_eps": 1e-4}, group=alone)
+    loads = patched_ranks.train(plain, optimizer, rows)
+    patched_ranks.assert_close(run(trainer), plain.state_dict())
+    patched_ranks.assert_close([load.counts for load in trainer._expert_load.values()], loads[-1])
+
+
 def with_mixed_precision(folder):
     start(sharded=True)
     model, dtypes = nnkit.distributed.shard(new_model(kind=Pretrained)), set()
@@ -92,9 +108,14 @@ def serve(rank, work):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     dist.init_process_group("gloo", f"file://{work}/store", datetime.timedelta(seconds=90), 2, rank)
     alone, _ = dist.new_subgroups(1)
+    patched_ranks.with_shard(work / "patched", alone)
+    patched_ranks.from_the_meta_device()
+    patched_ranks.in_bfloat16()
+    patched_ranks.patched_inside_ddp()
     # Once it has had a plugin, accelerate shards for the rest of the process.
     for sharded in (False, True):
         with_trainer(work / f"trainer-{sharded}", alone, sharded)
+        with_patched_trainer(work / f"patched-{sharded}", alone, sharded)
         with_accelerate(work / f"accelerate-{sharded}", alone, sharded)
     with_trainer(work / "shards", alone, True, "SHARDED_STATE_DICT", by_nnkit=True)
     with_mixed_precision(work / "mixed")
@@ -103,5 +124,5 @@ def serve(rank, work):
 
 if __name__ == "__main__":
     # Imports take most of the time, and forked ranks share them.
-    _ = nnkit.integrations.transformers.Trainer
+    _ = nnkit.integrations.transformers.Trainer, nnkit.distributed.shard, patched_ranks.build()
     torch.multiprocessing.start_processes(serve, (Path(sys.argv[1]),), 2, start_method="fork")

@@ -1,4 +1,4 @@
-"""Trainer and accelerate on two CPU ranks, with DDP and FSDP2."""
+"""Trainer, accelerate and patched models on two CPU ranks, with DDP and FSDP2."""
 
 import os
 import subprocess

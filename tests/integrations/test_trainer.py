@@ -9,11 +9,12 @@ from torch import nn
 import nnkit
 from nnkit import HybridOptimizer
 from tests.harness import assert_same_bits
-from tests.integrations.models import tiny, transformers
+from tests.integrations.models import VOCABULARY, deepseek_v4, tiny, transformers
 from tests.integrations.training import LR, STEPS, Model, batches, give_scaler, new_model, plain_loop, trained
 
 pytest.importorskip("accelerate")
 pytestmark = pytest.mark.usefixtures("fresh_libraries")
+patch = nnkit.integrations.transformers.patch
 # TrainingArguments' defaults.
 USUAL = {"weight_decay": 0.0, "adamw_betas": (0.9, 0.999), "adamw_eps": 1e-8}
 
@@ -174,7 +175,7 @@ RESUMED = {
     "16-bit": (lambda: new_model(kind=Pretrained, dropout=0.1).bfloat16(), {}),
     "adapter": (with_adapter, {}),
     # On a GPU, transformers' own backward need not give the same bits twice.
-    "patched": (lambda: nnkit.integrations.transformers.patch(tiny("deepseek_v4")), {"max_steps": 2, "use_cpu": True}),
+    "patched": (lambda: patch(tiny("deepseek_v4")), {"max_steps": 2, "use_cpu": True}),
 }
 
 
@@ -202,7 +203,60 @@ def test_it_resumes_bit_for_bit(kind, tmp_path):
 def test_a_checkpoint_with_other_names_is_refused(tmp_path):
     tiny("deepseek_v4").save_pretrained(tmp_path / "original")
     with pytest.raises(ValueError, match="checkpoint: expected the model's names"):
-        new_trainer(tiny("deepseek_v4"), tmp_path).train(str(tmp_path / "original"))
+        new_trainer(patch(tiny("deepseek_v4")), tmp_path).train(str(tmp_path / "original"))
+
+
+def test_a_v4_is_pretrained_from_its_config_and_resumed(tmp_path):
+    def trainer(folder, seed):
+        torch.manual_seed(seed)
+        saving = {"save_strategy": "steps", "save_steps": 6, "use_cpu": True, "gradient_accumulation_steps": 1}
+        model = patch(deepseek_v4(rms_norm_eps=1e-6))
+        return new_trainer(model, tmp_path / folder, data=data, max_steps=8, per_device_train_batch_size=8, **saving)
+
+    rows = (torch.arange(16) + 7 * torch.arange(64).unsqueeze(1)) % (VOCABULARY - 1) + 1
+    data = [{"input_ids": ids, "labels": ids} for ids in rows]
+    whole, resumed = trainer("whole", 0), trainer("resumed", 1)
+    expected = run(whole)
+    losses, idle = zip(*logged(whole, "loss", "idle_experts"), strict=True)
+    assert losses[-1] < losses[0] - 0.2 and not any(idle)
+    assert expected["model.layers.1.mlp.gate.e_score_correction_bias"].any()
+    assert_same_bits(run(resumed, resume_from_checkpoint=str(tmp_path / "whole/checkpoint-6")), expected)
+
+
+@pytest.mark.parametrize("how", ["defaults", "another optimizer", "balance_rate=0", "adapter", "adapter and gate"])
+def test_fine_tuning_moves_the_bias_of_a_router_that_trains(how, tmp_path):
+    model = patch(tiny("deepseek_v4"))
+    gate = model.model.layers[1].mlp.gate
+    before = gate.e_score_correction_bias.clone()
+    if "adapter" in how:
+        peft = pytest.importorskip("peft")
+        saved = ["1.mlp.gate"] if "gate" in how else None
+        wrapped = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_a_proj"], modules_to_save=saved))
+        gate = model.model.layers[1].mlp.gate.modules_to_save["default"] if saved else gate
+        model = wrapped
+    data = [{"input_ids": ids, "labels": ids, "attention_mask": torch.arange(8) < 5} for ids in batches().flatten(0, 1)]
+    keywords, arguments = {"balance_rate": 0} if "=0" in how else {}, {"optim": "sgd"} if "optimizer" in how else {}
+    trainer = new_trainer(model, tmp_path, keywords, data, max_steps=1, **arguments)
+    trainer.train()
+    moved = (gate.e_score_correction_bias.cpu() - before).abs().max()
+    assert moved == pytest.approx(0 if how in ("balance_rate=0", "adapter") else 1e-3, abs=1e-6)
+    assert logged(trainer, "expert_max_violation")[0][0] > 0
+    assert sum(load.counts.sum() for load in trainer._expert_load.values()) == 2 * (4 * 5 * 2)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next"])
+def test_an_unpatched_model_is_refused_where_it_would_be_balanced(family, tmp_path):
+    model = tiny(family)
+    for keywords, arguments in [
+        ({}, {}),
+        ({}, {"optim": "sgd"}),
+        ({"optimizers": (HybridOptimizer(model, LR), None)}, {}),
+    ]:
+        with pytest.raises(ValueError, match=r"model: expected patch\(model\)"):
+            new_trainer(model, tmp_path, keywords, **arguments)
+    new_trainer(model, tmp_path, {"balance_rate": 0})
+    new_trainer(model, tmp_path, {"optimizers": (HybridOptimizer(model, LR, balance_rate=0), None)})
+    new_trainer(model.requires_grad_(False), tmp_path)
 
 
 @pytest.mark.parametrize(

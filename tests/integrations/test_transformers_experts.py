@@ -112,6 +112,27 @@ def test_each_gate_is_honoured(family, name, fused, calls):
     assert bool(calls) == fused
 
 
+@pytest.mark.parametrize("name", ["bailing_hybrid", "step3p7"])
+@pytest.mark.parametrize(
+    ("limits", "activation", "reason"),
+    [(None, "silu", ""), ([0], "silu", ""), ([0.5], "silu", "clamp after"), (None, "gelu", "activation is SiLU")],
+)
+def test_experts_that_clamp_after_the_activation_are_taken_without_a_limit(name, limits, activation, reason, calls):
+    source = pytest.importorskip(f"transformers.models.{name}.modeling_{name}")
+    kind = getattr(source, name.title().replace("_", "").replace("3P", "3p") + "Experts")
+    if not hasattr(kind.forward, "__wrapped__"):
+        pytest.skip("this transformers gives them no choice of implementation")
+    sizes = {"num_local_experts": 8, "hidden_size": 32, "moe_intermediate_size": 16, "limit_after_act": True}
+    config = types.SimpleNamespace(**sizes, hidden_act=activation, swiglu_limits=limits)
+    experts, inputs = randomized(kind(config, 0)), routed()
+    config._experts_implementation = "eager"
+    expected = experts(*inputs)
+    config._experts_implementation = "nnkit"
+    with pytest.warns(RuntimeWarning, match=reason) if reason else warnings.catch_warnings(action="error"):
+        assert_close(experts(*inputs), expected)
+    assert len(calls) == (not reason)
+
+
 class Wrapped(torch.Tensor):
     pass
 

@@ -9,17 +9,28 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as original
 
 from nnkit import ops
 from nnkit._precision import no_autocast
-from nnkit.integrations.transformers._experts import Experts, Router
+from nnkit.integrations.transformers._experts import Experts
+from nnkit.integrations.transformers._hash_router import HashRouter
 from nnkit.integrations.transformers._indexer import Indexer
-from nnkit.integrations.transformers._mhc import HyperConnection, as_keywords, layer_defaults, norm_eps, run_blocks
+from nnkit.integrations.transformers._mhc import (
+    DecoderLayer,
+    HyperConnection,
+    as_keywords,
+    layer_defaults,
+    norm_eps,
+    run_blocks,
+)
+from nnkit.integrations.transformers._moe import MoE, padding_for
 from nnkit.integrations.transformers._part import Part
+from nnkit.integrations.transformers._router import TopKRouter
 from nnkit.integrations.transformers._swiglu import MLP
+from nnkit.modules._roles import HoldsMixing
 
 _DEFAULTS = layer_defaults(original.DeepseekV4DecoderLayer)
 _SCORING = {SqrtSoftplusActivation: "sqrtsoftplus", nn.Sigmoid: "sigmoid"}
 
 
-class DeepseekV4DecoderLayer(Part, original.DeepseekV4DecoderLayer):
+class DeepseekV4DecoderLayer(DecoderLayer, original.DeepseekV4DecoderLayer):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         kwargs = as_keywords(_DEFAULTS, args, kwargs)
         input_ids = kwargs.pop("input_ids")
@@ -32,7 +43,8 @@ class DeepseekV4DecoderLayer(Part, original.DeepseekV4DecoderLayer):
             return self.self_attn(normed, **kwargs)[0]
 
         def moe(mixed: Tensor) -> Tensor:
-            return self.mlp(self.post_attention_layernorm(mixed), input_ids=input_ids)
+            padding = padding_for(self.mlp, kwargs.get("attention_mask"), mixed)
+            return self.mlp(self.post_attention_layernorm(mixed), input_ids=input_ids, **padding)
 
         return run_blocks(self, hidden_states, attention, moe)[0]
 
@@ -41,12 +53,12 @@ class DeepseekV4HyperConnection(HyperConnection, original.DeepseekV4HyperConnect
     pass
 
 
-class DeepseekV4HyperHead(Part, original.DeepseekV4HyperHead):
+class DeepseekV4HyperHead(Part, HoldsMixing, original.DeepseekV4HyperHead):
     def forward(self, x: Tensor) -> Tensor:
         return ops.mhc_head(x, self.hc_fn, self.hc_scale, self.hc_base, self.eps, norm_eps(self))
 
 
-class _Router(Router):
+class _Scoring:
     @staticmethod
     def _routing(module: Any) -> dict[str, Any]:
         if (kind := type(module.score_fn)) not in _SCORING:
@@ -54,16 +66,16 @@ class _Router(Router):
         return {"scoring": _SCORING[kind], "normalize": True, "num_groups": 1, "top_groups": None}
 
 
-class DeepseekV4TopKRouter(_Router, original.DeepseekV4TopKRouter):
-    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self._route(hidden_states, bias=self.e_score_correction_bias)
+class DeepseekV4TopKRouter(_Scoring, TopKRouter, original.DeepseekV4TopKRouter):
+    pass
 
 
-class DeepseekV4HashRouter(_Router, original.DeepseekV4HashRouter):
-    def forward(self, hidden_states: Tensor, input_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        if input_ids is None:
-            raise ValueError("input_ids: expected the token ids that hash routing looks up, got None")
-        return self._route(hidden_states, indices=self.tid2eid[input_ids.reshape(-1)].long())
+class DeepseekV4HashRouter(_Scoring, HashRouter, original.DeepseekV4HashRouter):
+    pass
+
+
+class DeepseekV4SparseMoeBlock(MoE, original.DeepseekV4SparseMoeBlock):
+    pass
 
 
 class DeepseekV4Experts(Experts, original.DeepseekV4Experts):

@@ -5,10 +5,11 @@ from typing import Any
 from torch import Tensor
 from transformers.models.glm5_next import modeling_glm5_next as original
 
-from nnkit.integrations.transformers._experts import Experts, Router
+from nnkit.integrations.transformers._experts import Experts
 from nnkit.integrations.transformers._indexer import Indexer
-from nnkit.integrations.transformers._mhc import HyperConnection, as_keywords, layer_defaults, run_blocks
-from nnkit.integrations.transformers._part import Part
+from nnkit.integrations.transformers._mhc import DecoderLayer, HyperConnection, as_keywords, layer_defaults, run_blocks
+from nnkit.integrations.transformers._moe import MoE, padding_for
+from nnkit.integrations.transformers._router import TopKRouter
 from nnkit.integrations.transformers._swiglu import MLP
 
 _DEFAULTS = layer_defaults(original.Glm5NextTextDecoderLayer)
@@ -16,7 +17,7 @@ _DEFAULTS = layer_defaults(original.Glm5NextTextDecoderLayer)
 _CACHE, _LINEAR_CACHE = ("cache", "cache") if "cache" in _DEFAULTS else ("past_key_values", "cache_params")
 
 
-class Glm5NextTextDecoderLayer(Part, original.Glm5NextTextDecoderLayer):
+class Glm5NextTextDecoderLayer(DecoderLayer, original.Glm5NextTextDecoderLayer):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         kwargs = as_keywords(_DEFAULTS, args, kwargs)
 
@@ -30,7 +31,8 @@ class Glm5NextTextDecoderLayer(Part, original.Glm5NextTextDecoderLayer):
             return self.self_attn(hidden_states=normed, attention_mask=kwargs["attention_mask"], **passed), None
 
         def mlp(mixed: Tensor) -> Tensor:
-            return self.mlp(self.post_attention_layernorm(mixed))
+            padding = padding_for(self.mlp, kwargs["attention_mask"], mixed)
+            return self.mlp(self.post_attention_layernorm(mixed), **padding)
 
         hidden_states, (topk_indices,) = run_blocks(self, hidden_states, attention, mlp)
         return hidden_states, topk_indices
@@ -40,14 +42,15 @@ class Glm5NextTextHyperConnection(HyperConnection, original.Glm5NextTextHyperCon
     pass
 
 
-class Glm5NextTextTopkRouter(Router, original.Glm5NextTextTopkRouter):
+class Glm5NextTextTopkRouter(TopKRouter, original.Glm5NextTextTopkRouter):
     @staticmethod
     def _routing(module: Any) -> dict[str, Any]:
         groups = {"num_groups": module.num_group, "top_groups": module.topk_group}
         return {"scoring": "sigmoid", "normalize": module.norm_topk_prob, **groups}
 
-    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self._route(hidden_states, bias=self.e_score_correction_bias)
+
+class Glm5NextTextMoE(MoE, original.Glm5NextTextMoE):
+    pass
 
 
 class Glm5NextTextExperts(Experts, original.Glm5NextTextExperts):

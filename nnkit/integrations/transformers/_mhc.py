@@ -9,6 +9,7 @@ from torch import Tensor
 from nnkit import ops
 from nnkit.functional.mhc.block import run_sublayer
 from nnkit.integrations.transformers._part import Part
+from nnkit.modules._roles import HoldsMixing, ReturnsMixing
 from nnkit.modules.mhc_stack import _is_plain
 
 Sublayer = Callable[[Tensor], Any]
@@ -25,7 +26,11 @@ def _settings(connection: Any) -> tuple[int, float, float]:
     return max(connection.hc_sinkhorn_iters, 1), connection.hc_eps, norm_eps(connection)
 
 
-class HyperConnection(Part):
+class DecoderLayer(Part, HoldsMixing):
+    _sublayer_names = ("self_attn", "mlp")
+
+
+class HyperConnection(Part, ReturnsMixing):
     """Runs only where `run_blocks` cannot fuse it."""
 
     def forward(self: Any, hidden_streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,9 @@
 """What the patched classes share, and what happens to a module that nnkit cannot run."""
 
+from types import MethodType
 from typing import Any
+
+from torch import nn
 
 from nnkit.backend import _warn_once, get_backend
 
@@ -8,7 +11,7 @@ from nnkit.backend import _warn_once, get_backend
 class Part:
     """A mixin that replaces the forward of the transformers class that follows it among the bases.
 
-    `patch` only changes a module's class, so a part has no state. Its class keeps the original's name, by which
+    `patch` changes a module's class, and no constructor runs. The class keeps the original's name, by which
     device maps and FSDP's wrapping policies find it. Pickles name it too, so it cannot move.
     """
 
@@ -17,8 +20,27 @@ class Part:
         """Why this part would not compute what an unpatched module does, or None."""
         return None
 
+    def _adopt(self, model: nn.Module) -> None:
+        """In place of a constructor: runs once, when this module of `model` has changed its class."""
+
     def extra_repr(self) -> str:
         return "nnkit"
+
+
+def _bound_forward(module: nn.Module) -> str | None:
+    """The attribute in which the instance keeps a forward of its own. accelerate's hooks call `_old_forward`."""
+    return next((name for name in ("_old_forward", "forward") if name in vars(module)), None)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    name = _bound_forward(module)
+    return name is not None and getattr(module, name) != MethodType(type(module).forward, module)
+
+
+def change_class(module: nn.Module, kind: type) -> None:
+    module.__class__ = kind
+    if name := _bound_forward(module):
+        setattr(module, name, MethodType(type(module).forward, module))
 
 
 def hand_over(module: Any, reason: str) -> None:

@@ -2,12 +2,12 @@
 
 import importlib
 import sys
-from types import MethodType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
-from nnkit.integrations.transformers._part import Part, hand_over
+from nnkit.integrations.transformers._part import Part, change_class, hand_over, has_foreign_forward
+from nnkit.integrations.transformers._router import Router
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,6 +23,8 @@ def patch(model: Model) -> Model:
     It changes this instance alone, in place, and keeps its parameters, hooks, state dict and config. `model` may
     also be a module that holds such a model. A part that nnkit cannot run, such as FP8 experts, is left to
     transformers with a warning, or under a named kernel backend raises before anything changes.
+
+    The routers then count their load, for balancing. A hash table that was never filled gets a balanced random one.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
@@ -39,7 +41,7 @@ def patch(model: Model) -> Model:
         experts = getattr(block, "experts", None) if type(block).__module__ in _FAMILIES else None
         if experts is not None and not any(isinstance(module, originals) for module in experts.modules()):
             hand_over(experts, "they replace the model's own experts, as quantised ones do")
-    chosen = []
+    chosen: list[Any] = []
     for module in found:
         if isinstance(module, Part):
             continue
@@ -50,10 +52,15 @@ def patch(model: Model) -> Model:
             hand_over(module, reason)
 
     for module in chosen:
-        module.__class__ = parts[type(module)]
-        if name := _bound_forward(module):
-            setattr(module, name, MethodType(type(module).forward, module))
+        change_class(module, parts[type(module)])
+        module._adopt(model)
     return model
+
+
+def unpatched_routers(model: nn.Module) -> list[Any]:
+    """Those that `patch` would take."""
+    parts = {original: part for original, part in _parts().items() if issubclass(part, Router)}
+    return [each for each in model.modules() if type(each) in parts and _why_not(each, parts[type(each)]) is None]
 
 
 def _parts() -> dict[type, type]:
@@ -70,15 +77,9 @@ def _parts() -> dict[type, type]:
     }
 
 
-def _bound_forward(module: nn.Module) -> str | None:
-    """The attribute in which the instance keeps a forward of its own. accelerate's hooks call `_old_forward`."""
-    return next((name for name in ("_old_forward", "forward") if name in vars(module)), None)
-
-
 def _why_not(module: nn.Module, part: type[Part] | None) -> str | None:
     if part is None:
         return "it is a subclass, such as sharding makes; patch the model first"
-    name = _bound_forward(module)
-    if name and getattr(module, name) != MethodType(type(module).forward, module):
+    if has_foreign_forward(module):
         return "something else has replaced its forward"
     return part._why_not(module)

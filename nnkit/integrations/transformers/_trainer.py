@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from nnkit import _checks as check
 from nnkit._shards import is_distributed, local_part
 from nnkit.integrations.transformers import _training_arguments as arguments
+from nnkit.integrations.transformers._indexer import Indexer
+from nnkit.integrations.transformers._patch import unpatched_routers
+from nnkit.modules._balanced import Balanced
 from nnkit.modules.balance import ExpertLoad, balance_trained
-from nnkit.modules.router import Router
 from nnkit.optim import HybridOptimizer, clip_grad_norm_
 from nnkit.optim._layers import plain_name, unwrapped
 
@@ -24,7 +26,7 @@ class Trainer(transformers.Trainer):
     """Trains with HybridOptimizer, unless `optim`, `optimizers` or `optimizer_cls_and_kwargs` names another.
 
     The optimizer's settings come from the TrainingArguments, and `overrides` and `balance_rate` are its own. With any
-    optimizer, each step balances the `nnkit.Router`s and clips sparse gradients too, and the logs have the load.
+    optimizer, each step balances the routers, nnkit's or patched, logs their load and clips sparse gradients too.
     """
 
     optimizer: Any
@@ -46,8 +48,7 @@ class Trainer(transformers.Trainer):
             self._check_wrapper()
         elif overrides is not None:
             raise ValueError("overrides: expected them with HybridOptimizer, got another optimizer")
-        if balance_rate and not any(isinstance(each, Router) for each in self.model.modules()):
-            raise ValueError("balance_rate: expected a model with an nnkit.Router, got one without")
+        self._check_routers()
         if any(
             (own.get("rule", "") if isinstance(own, Mapping) else own) is None for own in (overrides or {}).values()
         ):
@@ -65,6 +66,18 @@ class Trainer(transformers.Trainer):
             return None
         return arguments.builder(self.args, self.optimizer_cls_and_kwargs, self._given)
 
+    def _check_routers(self) -> None:
+        build, own = self._builder(), self._hybrid()
+        settings = build.keywords if build else self._given if own is None else {"balance_rate": own.balance_rate}
+        trains_unpatched = any(each.weight.requires_grad for each in unpatched_routers(self.model))
+        if trains_unpatched and settings.get("balance_rate", arguments.BALANCE_RATE):
+            raise ValueError(
+                f"model: expected patch(model), got an unpatched {type(self.model).__name__}, whose routers cannot be "
+                "balanced. To train it as it is, set balance_rate=0"
+            )
+        if self._given.get("balance_rate") and not any(isinstance(each, Balanced) for each in self.model.modules()):
+            raise ValueError("balance_rate: expected a model with an nnkit.Router or a patched one, got one without")
+
     def _check_wrapper(self) -> None:
         is_fsdp1 = self.is_fsdp_xla_enabled or (self.is_fsdp_enabled and not self.accelerator.is_fsdp2)
         if self.is_deepspeed_enabled or is_fsdp1:
@@ -72,6 +85,15 @@ class Trainer(transformers.Trainer):
                 f"args: expected DDP or FSDP2 for HybridOptimizer, got {'FSDP1' if is_fsdp1 else 'DeepSpeed'}, "
                 "which flattens the matrices. Set fsdp_config={'version': 2} with fsdp=True, or optim='adamw_torch'"
             )
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        built = super()._build_accelerator_args(**kwargs)
+        # An indexer gets no gradient, and under checkpointing transformers would have DDP wait for one.
+        indexers: list[Any] = [each for each in self.model.modules() if isinstance(each, Indexer)]
+        trains_indexer = any(param.requires_grad for each in indexers for param in each.parameters())
+        if self.args.ddp_find_unused_parameters is None and trains_indexer:
+            built["kwargs_handlers"][0].find_unused_parameters = True
+        return built
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if (build := self._builder()) is not None:
@@ -120,7 +142,7 @@ class Trainer(transformers.Trainer):
 
     def _balance(self, model: nn.Module, finite: Tensor | None) -> None:
         """As HybridOptimizer's step does."""
-        if routers := {name: each for name, each in model.named_modules() if isinstance(each, Router)}:
+        if routers := {name: each for name, each in model.named_modules() if isinstance(each, Balanced)}:
             # A router knows its ranks under torch's own wrappers only.
             group = torch.distributed.group.WORLD if self.is_deepspeed_enabled else None
             rate = self._given.get("balance_rate", arguments.BALANCE_RATE)
