@@ -2,21 +2,22 @@
 
     python examples/retrofit.py --help
 
-It needs transformers. The surgery is in retrofitting/surgery.py, and the manual in docs/retrofit.md.
+It needs transformers. The manual is docs/retrofit.md.
 """
 
 import argparse
 import copy
 import math
 import sys
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from retrofitting import command_line, report
 from retrofitting.sequences import Sequences
-from retrofitting.surgery import retrofit
 from tiny import UserError
 from tiny.pretrained import load_config, load_model, load_tokenizer
 from tiny.text import load_text
@@ -25,8 +26,6 @@ from tqdm import tqdm
 
 import nnkit
 
-# How far a logit may move, as a share of the widest range of one token's logits. Rounding moves them a little.
-TOLERANCE = 1e-3
 ENGRAM_LR_SCALE = 5
 EXIT_INTERRUPTED = 130
 
@@ -41,23 +40,23 @@ def run(flags: argparse.Namespace) -> None:
     pretrained = load_model(flags.model)
     print(report.describe_run(pretrained, data, flags), flush=True)
 
-    # 2. Add mHC and Engram to a copy, and prove that it still computes the same.
+    # 2. Add mHC and Engram to a copy, and show that it still computes the same.
     model = copy.deepcopy(pretrained).to(flags.device)
-    tokens = data.held_out[:1, :-1].to(flags.device)
-    with torch.no_grad():
-        expected = model(tokens, use_cache=False).logits
+    tokens, old = data.held_out[:1, :-1].to(flags.device), set(model.parameters())
+    expected = logits(model, tokens)
     torch.manual_seed(flags.seed)
     merged = token_map(tokenizer, config.vocab_size)
-    new = retrofit(
-        model, merged, streams=flags.streams, engram_layer=flags.engram_layer, table_size=flags.engram_table_size
-    )
+    nnkit.integrations.transformers.retrofit(model, token_map=merged, **command_line.settings(flags))
+    new = [param for param in model.parameters() if param not in old]
     print(report.describe_additions(model, new, merged))
-    check_logits(model, tokens, expected)
+    print(f"Largest change of a logit: {(logits(model, tokens) - expected).abs().max():.1e}", flush=True)
 
-    # 3. Fine-tune it.
+    # 3. Fine-tune it, and save it.
     retrofitted = fine_tune(model, new, data, flags, "with mHC and Engram")
+    if flags.save is not None:
+        save(flags.save, model, tokenizer)
     print(report.describe_use(model, tokens), flush=True)
-    del model, new
+    del model, old, new
 
     # 4. Fine-tune the original in the same way, and compare.
     plain = fine_tune(pretrained.to(flags.device), [], data, flags, "plain")
@@ -74,18 +73,20 @@ def token_map(tokenizer: Any, vocab_size: int) -> Tensor | None:
 
 
 @torch.no_grad()
-def check_logits(model: Any, tokens: Tensor, expected: Tensor) -> None:
-    if not expected.isfinite().all():
+def logits(model: Any, tokens: Tensor) -> Tensor:
+    result = model(tokens, use_cache=False).logits
+    if not result.isfinite().all():
         raise UserError("--model: the pretrained model's logits are not finite")
-    refusal = f"--model: {model.config.model_type} is not supported"
-    try:
-        difference = (model(tokens).logits - expected).abs().max().item()
-    except (TypeError, AttributeError, LookupError) as error:
-        raise UserError(f"{refusal}: it calls its layers in an unknown way ({error})") from None
-    limit = TOLERANCE * (expected.amax(-1) - expected.amin(-1)).max().item()
-    print(f"Largest change of a logit: {difference:.1e} (limit {limit:.1e})", flush=True)
-    if not difference <= limit:
-        raise UserError(f"{refusal}: its layers do more than x + f(x), for a logit moved by {difference:.1e}")
+    return result
+
+
+def save(folder: Path, model: Any, tokenizer: Any) -> None:
+    """The folder appears whole or not at all."""
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        for part in (model, tokenizer):
+            part.save_pretrained(Path(scratch, "model"))
+        Path(scratch, "model").replace(folder)
+    print(f"Saved: {folder}")
 
 
 def fine_tune(
@@ -138,8 +139,8 @@ def build_optimizer(model: Any, new: list[nn.Parameter], flags: argparse.Namespa
 def losses(model: Any, batch: Tensor) -> Tensor:
     """Each sequence's mean loss, in nats per token."""
     batch = batch.to(model.device)
-    logits = model(batch[:, :-1], use_cache=False).logits
-    return F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten(), reduction="none").view(len(batch), -1).mean(1)
+    scores = model(batch[:, :-1], use_cache=False).logits
+    return F.cross_entropy(scores.flatten(0, 1), batch[:, 1:].flatten(), reduction="none").view(len(batch), -1).mean(1)
 
 
 @torch.no_grad()

@@ -1,1 +1,1 @@
-"""The parts of retrofit.py: the surgery on the model, the command line, the text and the report."""
+"""The parts of retrofit.py: the command line, the text and the report."""

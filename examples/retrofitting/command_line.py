@@ -1,7 +1,9 @@
 """The command line, and the checks that need a model's configuration but not its weights."""
 
 import argparse
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +11,6 @@ from tiny import UserError
 from tiny.command_line import _device, _encoding, _integer, _learning_rate, _Parser, _path
 
 import nnkit
-from retrofitting.surgery import decoder_layers
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -35,6 +36,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--streams", 4, _integer(1), "mHC's residual streams")
     add("--engram-layer", 1, _integer(0), "the decoder layer that Engram goes ahead of, counted from 0")
     add("--engram-table-size", 8192, _integer(1), "the fewest rows of each of the table's columns")
+    parser.add_argument("--save", type=_path, metavar="DIR", help="a new folder for the fine-tuned retrofitted model")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     add("--device", accelerator or torch.device("cpu"), _device, "such as cpu or cuda:1", "DEVICE")
 
@@ -43,7 +45,23 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         nnkit.backend_for(flags.device)
     except ValueError as error:
         raise UserError(f"NNKIT_BACKEND: {error}") from None
+    if flags.save is not None:
+        flags.save = _new_folder(flags.save.resolve())
     return flags
+
+
+def _new_folder(folder: Path) -> Path:
+    """Finds out before the training whether the model can be saved there."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"--save: expected a new or empty folder, got {folder}")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder.parent).close()
+    return folder
+
+
+def settings(flags: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `retrofit`."""
+    return {"streams": flags.streams, "engram_layers": (flags.engram_layer,), "table_size": flags.engram_table_size}
 
 
 def check_against(config: Any, flags: argparse.Namespace) -> None:
@@ -61,16 +79,12 @@ def check_against(config: Any, flags: argparse.Namespace) -> None:
     except Exception as error:
         raise UserError(f"--model: cannot build a {config.model_type} from its configuration: {error}") from None
     try:
-        depth, vocab_size = len(decoder_layers(outline)), config.vocab_size
-    except (ValueError, AttributeError) as error:
-        raise UserError(f"--model: {config.model_type} is not supported: {error}") from None
+        nnkit.integrations.transformers.retrofit(outline, **settings(flags))
+    except (TypeError, ValueError) as error:
+        argument, _, problem = str(error).partition(": ")
+        flag = {"engram_layers": "--engram-layer", "table_size": "--engram-table-size"}.get(argument)
+        raise UserError(f"{flag or f'--model: {config.model_type} is not supported'}: {problem}") from None
 
     positions = getattr(config, "max_position_embeddings", None) or flags.seq_len
     if flags.seq_len > positions:
         raise UserError(f"--seq-len: expected at most the model's {positions} positions, got {flags.seq_len}")
-    if flags.engram_layer >= depth:
-        raise UserError(f"--engram-layer: expected 0 to {depth - 1}, the model's last, got {flags.engram_layer}")
-    try:
-        nnkit.NgramHash(vocab_size, flags.engram_table_size, device="meta")
-    except ValueError as error:
-        raise UserError(str(error).replace("table_size", "--engram-table-size")) from None

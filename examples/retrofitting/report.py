@@ -22,7 +22,7 @@ def describe_run(model: Any, data: Sequences, flags: argparse.Namespace) -> str:
 
 def describe_additions(model: nn.Module, new: list[nn.Parameter], token_map: Tensor | None) -> str:
     blocks = sum(isinstance(module, nnkit.MHCBlock) for module in model.modules())
-    in_engram = sum(param.numel() for param in _find(model, nnkit.Engram).parameters())
+    in_engram = sum(param.numel() for param in _last(model, nnkit.Engram).parameters())
     in_blocks = sum(param.numel() for param in new) - in_engram
     hashed = "the token ids, as this tokenizer has no token map"
     if token_map is not None:
@@ -46,8 +46,8 @@ def describe_use(model: nn.Module, tokens: Tensor) -> str:
         shares["engram"] = share(x - inputs[0], x)
 
     with (
-        _find(model, nnkit.MHCStack).register_forward_hook(after_stack),
-        _find(model, nnkit.Engram).register_forward_hook(after_engram),
+        _last(model, nnkit.MHCStack).register_forward_hook(after_stack),
+        _last(model, nnkit.Engram).register_forward_hook(after_engram),
     ):
         model(tokens)
     return (
@@ -66,5 +66,5 @@ def describe_losses(plain: tuple[Tensor, Tensor], retrofitted: tuple[Tensor, Ten
     return "\n".join([*lines, "", f"With minus without: {gaps.mean():+.4f}{error}"])
 
 
-def _find(model: nn.Module, kind: type[nn.Module]) -> nn.Module:
-    return next(module for module in model.modules() if isinstance(module, kind))
+def _last(model: nn.Module, kind: type[nn.Module]) -> nn.Module:
+    return [module for module in model.modules() if isinstance(module, kind)][-1]

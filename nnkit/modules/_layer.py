@@ -1,6 +1,6 @@
 """The base of every module that holds tensors. It keeps them right through casts, loads and others' initialisation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -19,6 +19,7 @@ class Layer(nn.Module):
     _constant_names: tuple[str, ...] = ()
     # The tensors that `to_empty` made, by name and version. One that has been written since has another version.
     _emptied: tuple[tuple[str, int | None], ...] = ()
+    _to_fill: Sequence[str] = ()
 
     def _initialise(self) -> None:
         raise NotImplementedError
@@ -83,11 +84,14 @@ class Layer(nn.Module):
     # knows none of our layers, and takes a Projection for any linear layer.
     @property
     def _is_hf_initialized(self) -> bool:
-        return not self._left_empty()
+        # Noted now, as what `_init_weights` writes would make them look filled.
+        self._to_fill = self._left_empty()
+        return not self._to_fill
 
     @_is_hf_initialized.setter
     def _is_hf_initialized(self, done: bool) -> None:
-        if not done or not (empty := self._left_empty()):
+        empty, self._to_fill = self._to_fill or self._left_empty(), []
+        if not done or not empty:
             return
         others = {name: tensor for name, tensor in self._own_tensors().items() if name not in empty}
         try:

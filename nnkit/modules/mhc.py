@@ -1,5 +1,6 @@
 """mHC: widen the residual into streams, wrap each sublayer, and reduce the streams again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -85,7 +86,7 @@ class MHCBlock(_Mixer):
 
     def __init__(
         self,
-        sublayer: nn.Module,
+        sublayer: Callable[..., Any],
         hidden_size: int,
         *,
         streams: int = 4,

@@ -1,6 +1,5 @@
 """examples/retrofit.py, on tiny random models."""
 
-import copy
 import json
 import random
 import re
@@ -12,35 +11,16 @@ import pytest
 import torch
 
 import nnkit
+from tests.integrations.retrofit.models import build, transformers
 
-transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+tokenizers = pytest.importorskip("tokenizers")
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 
 import retrofit as example  # noqa: E402
 from retrofitting import command_line, sequences  # noqa: E402
-from retrofitting.surgery import retrofit  # noqa: E402
 
 WORDS = ["<s>", "é", "É", *(f"w{n}" for n in range(27))]
 SMALL = "--steps 3 --seq-len 8 --batch-size 4 --eval-sequences 4 --engram-table-size 50"
-SLIDING = {"sliding_window": 3, "layer_types": ["full_attention", "sliding_attention"]}
-FAMILIES = {
-    "llama": {},
-    "gpt2": {},
-    "mistral": {"sliding_window": 3},
-    "qwen2": {"use_sliding_window": True, **SLIDING},
-    "qwen3": {},
-    "phi3": {},
-    "olmo2": {},
-    "gemma2": {"final_logit_softcapping": 2.0, **SLIDING},
-}
-
-
-def build(kind="llama", **changes):
-    sizes = {"vocab_size": 32, "hidden_size": 64, "num_hidden_layers": 2, "max_position_embeddings": 16}
-    inner = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "intermediate_size": 32}
-    ids = {"bos_token_id": 0, "eos_token_id": None, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(kind, initializer_range=0.1, **sizes | inner | ids | changes)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
 def build_tokenizer(words=WORDS, marks_start=False):
@@ -92,62 +72,14 @@ def table(output):
     return [list(map(float, row)) for row in re.findall(r"\| ([\d.]+) \| ([\d.]+) \|", output)]
 
 
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_logits_start_unchanged(kind, device):
-    model, ids = build(kind, **FAMILIES[kind]).to(device), torch.randint(32, (2, 8), device=device)
-    mask = torch.arange(8, device=device) >= torch.tensor([[0], [2]], device=device)
-    expected, pretrained = model(ids, attention_mask=mask.long()).logits, set(model.parameters())
-    new = retrofit(model, table_size=50)
-
-    torch.testing.assert_close(model(ids, attention_mask=mask.long()).logits[mask], expected[mask], atol=1e-4, rtol=0)
-    assert set(model.parameters()) == pretrained | set(new)
-    (stack,) = (module for module in model.modules() if isinstance(module, nnkit.MHCStack))
-    assert [type(layer) for layer in stack.layers] == [nnkit.MHCBlock] * 2 + [nnkit.Engram] + [nnkit.MHCBlock] * 2
-
-
-def test_a_trained_model_is_causal_ignores_padding_generates_and_reloads(device):
-    model, fresh, ids = build().to(device), build().to(device), torch.randint(32, (2, 8), device=device)
-    for param in retrofit(model, table_size=50):
-        torch.nn.init.normal_(param, std=0.3)
-    logits = model(ids).logits
-
-    torch.testing.assert_close(model(ids[:, :5]).logits, logits[:, :5], atol=1e-4, rtol=0)
-    padded = model(ids, attention_mask=(torch.arange(8, device=device) >= 3).expand(2, -1)).logits
-    torch.testing.assert_close(padded[:, 3:], model(ids[:, 3:]).logits, atol=1e-4, rtol=0)
-    padding = (torch.arange(8, device=device) >= 3).expand(2, -1)
-    torch.testing.assert_close(model.lm_head(model.model(ids, padding).last_hidden_state), padded)
-    generated = model.generate(ids[:, :6], max_new_tokens=2, do_sample=False)
-    assert torch.equal(generated[:, 6:], model(generated).logits[:, 5:7].argmax(-1))
-
-    retrofit(fresh, table_size=50)
-    torch.save(model.state_dict(), "weights.pt")
-    fresh.load_state_dict(torch.load("weights.pt", weights_only=True))
-    torch.testing.assert_close(copy.deepcopy(fresh)(ids).logits, logits)
-
-    with pytest.raises(ValueError, match="use_cache: expected False"):
-        model(ids, use_cache=True)
-    with pytest.raises(ValueError, match="input_ids: expected"):
-        model(inputs_embeds=model.get_input_embeddings()(ids))
-    with pytest.raises(ValueError, match="expected layers like"):
-        retrofit(model)
-
-
-def test_a_model_that_names_a_cache_can_still_be_saved():
-    model = build("gemma2")
-    model.generation_config.cache_implementation = "hybrid"
-    retrofit(model, table_size=50)
-    model.save_pretrained("model")
-
-
 def test_every_parameter_trains_and_the_streams_separate(run, monkeypatch):
-    starts = {}
+    starts, retrofit = {}, nnkit.integrations.transformers.retrofit
 
-    def watched(model, *args, **kwargs):
-        new = retrofit(model, *args, **kwargs)
+    def watched(model, **settings):
+        retrofit(model, **settings)
         starts.update({name: (param, param.detach().clone()) for name, param in model.named_parameters()})
-        return new
 
-    monkeypatch.setattr(example, "retrofit", watched)
+    monkeypatch.setattr(nnkit.integrations.transformers, "retrofit", watched)
     save(build())
     output = run("--steps 8 --lr 3e-3").out
 
@@ -160,6 +92,19 @@ def test_every_parameter_trains_and_the_streams_separate(run, monkeypatch):
     assert plain[0] == pytest.approx(retrofitted[0], abs=2e-4)
     assert plain[1] != retrofitted[1]
     assert max(plain[1], retrofitted[1]) < plain[0] - 0.5
+
+
+def test_the_saved_model_has_the_loss_that_was_printed(run, refused, text):
+    save(build())
+    _, (before, after) = table(run("--lr 3e-3 --save new/folder").out)
+    model = transformers.AutoModelForCausalLM.from_pretrained("new/folder")
+    held_out = cut(text, tokenizer=transformers.AutoTokenizer.from_pretrained("new/folder")).held_out
+    assert model(held_out, labels=held_out).loss.item() == pytest.approx(after, abs=2e-4)
+    assert after < before - 0.1
+    assert [path.name for path in Path("new").iterdir()] == ["folder"]
+    for taken in ("new/folder", "text.txt"):
+        refused(f"--save {taken}", "--save: expected a new or empty folder")
+    refused("--model new/folder", "retrofitted already")
 
 
 def test_the_runs_differ_in_nothing_but_the_new_parameters(run, text):
@@ -227,6 +172,7 @@ def test_what_needs_no_weights_is_refused_before_they_load(refused, text, monkey
     for changes, message in (
         ({"model_type": "t5"}, "expected a causal language model"),
         ({"model_type": "gpt_neox"}, r"gpt_neox is not supported: expected layers like.*GPTNeoXLayer\("),
+        ({"model_type": "granite", "residual_multiplier": 0.9}, r"granite is not supported: .*only compute x \+ f"),
         ({"quantization_config": {"quant_method": "gptq"}}, "got quantised ones"),
         ({"hidden_act": "unheard of"}, "cannot build a llama"),
         ({"vocab_size": 5}, "past its 5 embeddings"),
@@ -258,18 +204,6 @@ def test_a_model_out_of_reach(refused, monkeypatch):
 
     monkeypatch.setattr("transformers.configuration_utils.cached_file", drop)
     refused("--model nobody/nothing", "the hub cannot be reached .ReadError: reset by peer")
-
-
-@pytest.mark.parametrize(
-    ("kind", "changes", "message"),
-    [
-        ("granite", {"residual_multiplier": 0.9}, r"do more than x \+ f\(x\)"),
-        ("gpt_neo", {"attention_types": [[["global"], 2]]}, "calls its layers in an unknown way"),
-    ],
-)
-def test_familiar_names_do_not_pass_for_a_familiar_structure(kind, changes, message, refused):
-    save(build(kind, **changes))
-    refused("", f"{kind} is not supported: .*{message}")
 
 
 def test_faults_while_running(refused, run, monkeypatch):

@@ -1,4 +1,7 @@
-"""Runs and trains transformers' models with nnkit. Importing this registers `experts_implementation="nnkit"`."""
+"""Runs and trains transformers' models with nnkit.
+
+Importing this registers `experts_implementation="nnkit"`, and lets AutoModelForCausalLM load retrofitted models.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -16,13 +19,16 @@ if tuple(map(int, _version.split(".")[:2])) < (5, 17):
 
 from nnkit.integrations.transformers import _experts
 from nnkit.integrations.transformers._patch import patch
+from nnkit.integrations.transformers._retrofit import pretrained as _pretrained
+from nnkit.integrations.transformers._retrofit.retrofit import retrofit
 
 if TYPE_CHECKING:
     from nnkit.integrations.transformers._trainer import Trainer
 
-__all__ = ["Trainer", "patch"]
+__all__ = ["Trainer", "patch", "retrofit"]
 
 _experts.register()
+_pretrained.register()
 
 
 def __getattr__(name: str) -> type:
