@@ -44,6 +44,14 @@ class Model(transformers.PreTrainedModel):
             module.weight.data.fill_(3)
 
 
+class ModelWithTorchInit(Model):
+    """Unlike a write to `.data`, this one raises the weight's version, as loading does."""
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.constant_(module.weight, 3)
+
+
 @pytest.fixture
 def poisoned_loading(monkeypatch):
     empty_like = torch.empty_like
@@ -74,9 +82,10 @@ def test_post_init_leaves_the_layers_as_they_were():
     assert_same_bits(added.state_dict(), before)
 
 
-def test_init_weights_fills_a_model_from_the_meta_device(poisoned_loading):
+@pytest.mark.parametrize("kind", [Model, ModelWithTorchInit])
+def test_init_weights_fills_a_model_from_the_meta_device(kind, poisoned_loading):
     with torch.device("meta"):
-        model = Model(Config())
+        model = kind(Config())
     model.to_empty(device="cpu").init_weights()
     assert_as_reset(model.added)
 
