@@ -31,10 +31,7 @@ class _Part:
     def __init__(self, entry: Entry) -> None:
         self.entry, self.weight, self.grad = entry, local_part(entry.param), dense(entry.gradient())
         weight, self.dtype = self.weight, compute_dtype(self.weight)
-        self.state = dict(entry.state) or {
-            "step": torch.zeros((), dtype=torch.float32, device=weight.device),
-            **{name: entry.zeros(self.dtype) for name in MOMENTS},
-        }
+        self.state = dict(entry.state) or AdamWSteps.new_state(entry)
         # The parameter may have been cast since they were made.
         for name in MOMENTS:
             if self.state[name].dtype != self.dtype:
@@ -57,6 +54,12 @@ class AdamWSteps(Steps):
             alike.setdefault((id(part.entry.group), part.weight.device, part.dtype, part.is_direct), []).append(part)
         self.batches = [batch for parts in alike.values() for batch in _batches(parts)]
         self.scratch = [(batch[0].weight.device, _scratch(batch)) for batch in self.batches]
+
+    @staticmethod
+    def new_state(entry: Entry) -> dict[str, Tensor]:
+        weight = local_part(entry.param)
+        step = torch.zeros((), dtype=torch.float32, device=weight.device)
+        return {"step": step, **{name: entry.zeros(compute_dtype(weight)) for name in MOMENTS}}
 
     @staticmethod
     def check_settings(group: dict[str, Any]) -> None:

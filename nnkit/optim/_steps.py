@@ -80,6 +80,10 @@ class Steps:
         self.scratch: list[tuple[torch.device, int]] = []
 
     @staticmethod
+    def new_state(entry: Entry) -> dict[str, Tensor]:
+        return entry.momentum_state()
+
+    @staticmethod
     def check_settings(group: dict[str, Any]) -> None:
         raise NotImplementedError
 

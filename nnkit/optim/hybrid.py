@@ -12,11 +12,12 @@ from nnkit._torch import TakesLossScale, foreach_copy_
 from nnkit.functional.sinkhorn.update import check_rate
 from nnkit.modules._balanced import Balanced
 from nnkit.modules.balance import ExpertLoad, balance_trained
-from nnkit.optim._base import Optimizer
+from nnkit.optim._base import RULES, Optimizer
 from nnkit.optim._group import Group
 from nnkit.optim._layers import plain_name
 from nnkit.optim._printout import describe
 from nnkit.optim._recipe import ADAMW_BETAS, ADAMW_EPS, Recipe
+from nnkit.optim._steps import Entry
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -102,6 +103,21 @@ class HybridOptimizer(TakesLossScale, Optimizer):
         except (TypeError, ValueError):
             del self.param_groups[before:]
             raise
+
+    def state_dict(self) -> dict[str, Any]:
+        # torch.distributed.checkpoint expects state for every trainable parameter, even one that never had a gradient.
+        unused = {
+            param: RULES[group["rule"]].new_state(Entry(param, 0, group, 0.0, {}))
+            for group in (self.param_groups if self.state else ())
+            for param in group["params"]
+            if param.requires_grad and not self.state.get(param)
+        }
+        self.state.update(unused)
+        try:
+            return super().state_dict()
+        finally:
+            for param in unused:
+                del self.state[param]
 
     def _find_routers(self) -> None:
         modules = self._recipe.model.named_modules()

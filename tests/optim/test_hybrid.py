@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim import lr_scheduler
 
 import nnkit
@@ -262,6 +263,21 @@ def test_a_router_that_is_added_later_is_balanced():
     model(torch.randn(9, 8)).sum().backward()
     optimizer.step()
     assert optimizer.expert_load["1.gate"].counts.sum() == 18 and model[1].gate.e_score_correction_bias.any()
+
+
+def test_a_parameter_that_has_had_no_gradient_resumes_as_new_from_a_distributed_checkpoint():
+    runs = [build() for _ in range(2)]
+    (model, optimizer), resumed = runs
+    model.moe(torch.randn(9, WIDTH)).sum().backward()
+    optimizer.step()
+    stepped = set(optimizer.state)
+    model_state, optimizer_state = copy.deepcopy(get_state_dict(model, optimizer))
+    assert set(optimizer.state) == stepped
+    assert len(optimizer_state["state"]) == len([*model.parameters()]) > len(stepped)
+    set_state_dict(*resumed, model_state_dict=model_state, optim_state_dict=optimizer_state)
+    for run in runs:
+        train(*run, [0, 1])
+    assert_same_bits(resumed[0].state_dict(), model.state_dict())
 
 
 def test_saved_state_loads_with_another_decay_or_prefix_but_not_into_other_parameters():
