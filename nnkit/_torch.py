@@ -77,9 +77,10 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def is_called_from(function: str) -> bool:
-    """Whether a Python function of this name is under way in this thread. Some callers give no other sign."""
-    return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(sys._getframe()))
+def is_called_from(function: str, package: str = "") -> bool:
+    """Whether a Python function of this name, from this package, is under way. Some callers give no other sign."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == function)
+    return any(frame.f_globals.get("__name__", "").startswith(package) for frame in frames)
 
 
 def in_partitioned_step() -> bool:

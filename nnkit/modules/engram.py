@@ -109,7 +109,9 @@ class Engram(nn.Module):
         A token whose bool `mask` [...] is False passes through unchanged. The convolution runs along
         the last leading dimension, stops wherever `document_ids` [...] changes, and continues from `cache`.
         """
-        check.tensor("x", x, (..., self.streams, self.hidden_size), device=self.gate.weight_hidden.device)
+        # A hook may yet fetch offloaded parameters, and then the gate checks the device.
+        weight = self.gate.weight_hidden
+        check.tensor("x", x, (..., self.streams, self.hidden_size), device=None if weight.is_meta else weight.device)
         tokens = x.shape[:-2]
         if self.conv is not None and len(tokens) == 0:
             raise ValueError(f"x: expected a sequence dimension for the convolution, got shape {list(x.shape)}")

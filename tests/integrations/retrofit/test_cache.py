@@ -104,6 +104,18 @@ def test_a_static_decoding_step_compiles_once():
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize("chunk", [None, 4])
+def test_generate_takes_a_compiled_forward(chunk):
+    """With chunks it allocates the cache early, and the ring is then made outside the graph."""
+    torch.compiler.reset()
+    model, ids = trained(streams=None), tokens()
+    expected = model.generate(ids, max_new_tokens=2)
+    model.forward = torch.compile(model.forward, fullgraph=chunk is None, backend="eager")
+    assert torch.equal(
+        model.generate(ids, max_new_tokens=2, cache_implementation="static", prefill_chunk_size=chunk), expected
+    )
+
+
 @torch.no_grad()
 def test_a_cache_without_the_ids_is_refused_and_unchanged():
     model, plain, ids = trained(), build(), tokens()

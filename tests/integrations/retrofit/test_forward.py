@@ -181,6 +181,12 @@ def with_last_layer(**attributes):
     return model
 
 
+def with_attributes(**attributes):
+    model = build()
+    vars(model).update(attributes)
+    return model
+
+
 REFUSED = {
     "scaled residuals": (lambda: build("granite", residual_multiplier=0.99), {}, "only compute x"),
     "returns a tuple": (lambda: build("gpt_neo", attention_types=[[["global"], 2]]), {}, "only compute x"),
@@ -189,6 +195,8 @@ REFUSED = {
     "another forward": (lambda: with_last_layer(forward=lambda x, **_: x), {}, "got one set on the module"),
     "no head": (lambda: build().model, {}, "expected a causal language model"),
     "not transformers'": (lambda: torch.nn.Linear(1, 1), {}, "expected a causal language model"),
+    "remote code": (lambda: with_attributes(is_remote_code=lambda: True), {}, "which is remote code"),
+    "offloaded": (lambda: with_attributes(hf_device_map={"model": 0, "lm_head": "cpu"}), {}, "offloads some"),
     "twice": (trained, {}, "retrofitted already"),
     "no streams": (build, {"streams": 0}, "streams: expected at least 1"),
     "nothing": (build, {"streams": None, "engram_layers": ()}, "nothing to add"),

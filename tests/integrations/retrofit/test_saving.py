@@ -54,6 +54,27 @@ def test_a_16_bit_load_keeps_the_mixing_exact(tmp_path):
     assert_same_bits(loaded.state_dict(), model.bfloat16().state_dict())
 
 
+@pytest.mark.parametrize("offload_buffers", [False, True])
+def test_it_loads_with_offloading(offload_buffers, tmp_path):
+    model, ids = trained(), tokens()
+    model.save_pretrained(tmp_path)
+    offloading = {"offload_folder": tmp_path / "offloaded", "offload_buffers": offload_buffers}
+    places = {
+        f"model.{name}": "disk" if name in ("layers", "ngram_hash") else "cpu"
+        for name, _ in model.model.named_children()
+    }
+    loaded = load(tmp_path, device_map=places | {"lm_head": "cpu"}, **offloading)
+    assert all(each.is_meta for each in additions(loaded).values())
+    assert_close(loaded(ids).logits, model(ids).logits)
+
+
+def test_the_files_do_not_point_to_the_familys_remote_code(tmp_path):
+    model = trained()
+    model.config.auto_map = {"AutoModelForCausalLM": "modeling.Plain"}
+    model.save_pretrained(tmp_path)
+    assert "auto_map" not in json.loads((tmp_path / "config.json").read_text())
+
+
 def test_a_fresh_process_needs_the_import(tmp_path):
     model, ids = trained(), tokens()
     model.save_pretrained(tmp_path)
@@ -104,10 +125,17 @@ def test_a_model_from_the_config_or_the_meta_device_starts_as_the_identity():
 def test_a_state_with_other_additions_is_refused_even_if_not_strict():
     model = trained()
     before = {name: each.clone() for name, each in model.state_dict().items()}
-    for settings in ({"engram_layers": (0,)}, {"token_map": range(32)}):
-        with pytest.raises(ValueError, match="retrofitted with the same settings"):
-            model.load_state_dict(trained(**settings).state_dict(), strict=False)
+    with pytest.raises(ValueError, match="retrofitted with the same settings"):
+        model.load_state_dict(trained(engram_layers=(0,)).state_dict(), strict=False)
     assert_same_bits(model.state_dict(), before)
+
+
+def test_a_state_brings_its_token_map_or_the_lack_of_one():
+    ids, merged = tokens(), torch.arange(32) // 2
+    for saved, own in [(None, merged), (merged, None)]:
+        source, model = trained(token_map=saved), trained(token_map=own)
+        model.load_state_dict(source.state_dict())
+        assert torch.equal(model(ids).logits, source(ids).logits)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])

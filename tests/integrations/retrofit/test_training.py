@@ -75,7 +75,7 @@ def test_an_adapter_holds_the_additions(through, targets, tmp_path):
     model.save_pretrained(tmp_path / "adapter")
 
     # The map comes with the adapter.
-    loaded = peft.PeftModel.from_pretrained(base(token_map=range(32)), tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(base(token_map=None), tmp_path / "adapter")
     assert_close(loaded(ids).logits, expected)
     with loaded.disable_adapter():
         assert_close(loaded(ids).logits, start)
@@ -86,9 +86,37 @@ def test_an_adapter_holds_the_additions(through, targets, tmp_path):
     assert_close(direct(ids).logits, expected)
 
     with pytest.raises(ValueError, match="retrofitted with the same settings"):
-        peft.PeftModel.from_pretrained(base(token_map=None), tmp_path / "adapter")
+        peft.PeftModel.from_pretrained(base(engram_layers=(1,)), tmp_path / "adapter")
+    with pytest.raises(Exception, match=r"unexpected adapter keys.*\.(mhc|engram)\."):
+        peft.PeftModel.from_pretrained(load(tmp_path / "plain"), tmp_path / "adapter", strict_adapter_check="error")
     with pytest.raises((OSError, ValueError), match=r"retrofit\("):
         load(tmp_path / "adapter")
+
+
+def test_on_a_16_bit_base_small_steps_reach_every_addition_and_load_exactly(tmp_path):
+    def base():
+        torch.manual_seed(0)
+        return retrofit(build().bfloat16(), **SMALL)
+
+    def trained_copies(model):
+        return {name: each.clone() for name, each in additions(model).items() if "modules_to_save" in name}
+
+    # The name is also that of PEFT's loader, for which the additions wait.
+    def from_pretrained():
+        return peft.get_peft_model(base(), lora())
+
+    model = from_pretrained()
+    before, optimizer = trained_copies(model), torch.optim.AdamW(model.parameters(), 1e-4, weight_decay=0)
+    for ids in ROWS.split(16):
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+    after = trained_copies(model)
+    assert len(after) == 4 * 3 + 4 and not any(torch.equal(each, before[name]) for name, each in after.items())
+    model.save_pretrained(tmp_path)
+    for is_trainable in (False, True):
+        assert_same_bits(
+            trained_copies(peft.PeftModel.from_pretrained(base(), tmp_path, is_trainable=is_trainable)), after
+        )
 
 
 def test_an_adapter_of_a_saved_model_loads_by_its_folder(tmp_path):

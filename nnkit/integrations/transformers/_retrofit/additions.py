@@ -29,11 +29,11 @@ class Additions:
         engram_layers: Sequence[int],
         vocab_size: int,
         table_size: int,
-        token_map: Tensor | Sequence[int] | None,
         max_ngram: int,
         heads: int,
         row_width: int,
         sparse: bool,
+        token_map: Tensor | Sequence[int] | None = None,
     ) -> None:
         self.decoder, self.streams = model.base_model, streams
         self.layers: list[Any] = list(decoder_layers(self.decoder))
@@ -60,6 +60,8 @@ class Additions:
         self.engrams: dict[int, Engram] = {}
         if engram_layers:
             device = model.get_input_embeddings().weight.device
+            # There is always a map, so that a loaded state cannot leave the wrong one in place.
+            token_map = range(vocab_size) if token_map is None else token_map
             self.hash = NgramHash(
                 vocab_size, table_size, layers=engram_layers, token_map=token_map, device=device, **ngrams
             )

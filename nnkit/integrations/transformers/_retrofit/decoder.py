@@ -36,6 +36,7 @@ class Decoder(Mixin):
         if self.ngram_hash is not None:
             tokens = self._tokens(given, 0 if cache is None else history.length(cache))
             rows, real = self._rows(tokens, cache), tokens.ids != DEAD
+            history.prepare(cache, tokens.ids, self.ngram_hash.max_ngram - 1)
         retrofit = Pass(self.config.num_hidden_layers, rows, real)
         output = super().forward(*args, **kwargs, return_dict=True, retrofit=retrofit)  # type: ignore[misc]
 
@@ -54,7 +55,8 @@ class Decoder(Mixin):
         if ids is None:
             raise ValueError("input_ids: expected token ids, which Engram hashes, got None")
         check.tensor("input_ids", ids, ("batch", "length"), dtypes=check.INDICES)
-        device = self.ngram_hash.multipliers.device
+        # A hook fetches buffers that are offloaded.
+        device = (ids if self.ngram_hash.multipliers.is_meta else self.ngram_hash.multipliers).device
         # The embeddings may have grown since the hash was made.
         ids = ids.to(device, torch.int64) % self.ngram_hash.vocab_size
         slots = past + torch.arange(ids.shape[1], device=device)
@@ -80,7 +82,7 @@ class Decoder(Mixin):
         return dict(zip(self.ngram_hash.layers, rows.unbind(), strict=True))
 
     def _load_from_state_dict(self: Any, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        state.rename_first_release(state_dict, prefix)
+        state.upgrade_first_release(self, state_dict, prefix)
         state.check_additions(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *arguments)  # type: ignore[misc]
 

@@ -61,20 +61,28 @@ def recall(cache: Any, count: int) -> tuple[Tensor, Tensor] | None:
     return own.keys[:, 0, slots, 0].where(positions >= 0, DEAD), own.values[:, 0, slots, 0]
 
 
+def prepare(cache: Any, ids: Tensor, reach: int) -> None:
+    """Call it before the model's layers run. `generate` allocates a static cache early if it compiles the prefill."""
+    if cache is not None and _own_layer(cache) is None and cache.is_compileable and cache.is_initialized:
+        _add_layer_outside_graph(cache, ids, reach)
+
+
 def record(cache: Any, ids: Tensor, documents: Tensor, reach: int) -> None:
     """Call it after the model's layers have run: some caches grow theirs only then."""
-    ids, documents = ids[:, None, :, None], documents[:, None, :, None]
     if _own_layer(cache) is None:
-        own = _new_ring(cache, ids, reach) if cache.is_compileable else History()
-        # A mask is sized by the first layer of its kind, which must not be this one.
-        own.is_sliding = cache.is_sliding[-1] if cache.layers else False
-        cache.layers.append(own)
-    cache.layers[-1].update(ids, documents)
+        _add_layer(cache, ids, reach)
+    cache.layers[-1].update(ids[:, None, :, None], documents[:, None, :, None])
+
+
+def _add_layer(cache: Any, ids: Tensor, reach: int) -> None:
+    own: Any = History()
+    if cache.is_compileable:
+        own = StaticHistory(max(reach, *(layer.max_cache_len for layer in cache.layers)))
+        own.lazy_initialization(ids[:, None, :, None], ids[:, None, :, None])
+    # A mask is sized by the first layer of its kind, which must not be this one.
+    own.is_sliding = cache.is_sliding[-1] if cache.layers else False
+    cache.layers.append(own)
 
 
 # Memory that a CUDA graph allocates would be overwritten by its next replay.
-@disable_compile
-def _new_ring(cache: Any, ids: Tensor, reach: int) -> StaticHistory:
-    ring = StaticHistory(max(reach, *(layer.max_cache_len for layer in cache.layers)))
-    ring.lazy_initialization(ids, ids)
-    return ring
+_add_layer_outside_graph = disable_compile(_add_layer)

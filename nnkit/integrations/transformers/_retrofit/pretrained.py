@@ -28,10 +28,7 @@ class Model(Mixin):
                 "config: expected a retrofitted model's, got a plain one. Load the model, then retrofit it"
             )
         super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
-        settings = dict(config.retrofit)
-        # The map's values are among the weights.
-        token_map = range(settings["vocab_size"]) if settings.pop("has_token_map") else None
-        Additions(self, token_map=token_map, **settings).attach()
+        Additions(self, **config.retrofit).attach()
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -59,7 +59,7 @@ def retrofit(
     # Other models may share the config.
     shared, config = own.config, copy.deepcopy(own.config)
     config.__class__ = pretrained.config_class(type(shared))
-    config.retrofit = settings | {"has_token_map": token_map is not None}
+    config.retrofit = settings
     for module in model.modules():
         if vars(module).get("config") is shared:
             module.config = config

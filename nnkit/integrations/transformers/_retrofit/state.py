@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+import torch
 from torch import nn
 
 ADDITIONS = ("mhc", "engram", "ngram_hash")
@@ -10,7 +11,7 @@ ADDITIONS = ("mhc", "engram", "ngram_hash")
 _OLD_KEY = re.compile(r"(?P<layers>\w+)\.\d+\.(?:hash|stack\.layers\.(?P<step>\d+))\.(?P<rest>.+)")
 
 
-def rename_first_release(state_dict: dict[str, Any], prefix: str) -> None:
+def upgrade_first_release(decoder: Any, state_dict: dict[str, Any], prefix: str) -> None:
     old = {key: found for key in state_dict if (found := _OLD_KEY.fullmatch(key.removeprefix(prefix)))}
     engram = next((int(found["step"]) for found in old.values() if found["rest"].startswith("wkv.")), None)
     for key, found in old.items():
@@ -24,6 +25,10 @@ def rename_first_release(state_dict: dict[str, Any], prefix: str) -> None:
             inner = rest.removeprefix("sublayer.") if rest.startswith("sublayer.") else f"mhc.layers.{block}.{rest}"
             new = f"{layers}.{layer}.{inner}"
         state_dict[prefix + new] = state_dict.pop(key)
+        if new == "ngram_hash.multipliers" and decoder.ngram_hash is not None:
+            # It may have had no map. One that it had takes this one's place.
+            identity = torch.arange(decoder.ngram_hash.vocab_size, device=state_dict[prefix + new].device)
+            state_dict.setdefault(prefix + "ngram_hash.token_map", identity)
 
 
 def check_additions(decoder: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
