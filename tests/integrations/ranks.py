@@ -72,6 +72,12 @@ def with_patched_trainer(folder, alone, sharded):
     loads = patched_ranks.train(plain, optimizer, rows)
     patched_ranks.assert_close(run(trainer), plain.state_dict())
     patched_ranks.assert_close([load.counts for load in trainer._expert_load.values()], loads[-1])
+    trainer.save_model(folder / "final")
+    dist.barrier()
+    loaded = type(plain).from_pretrained(folder / "final", dtype=plain.dtype)
+    patched_ranks.assert_close(
+        {name: each.to(plain.dtype) for name, each in loaded.named_parameters()}, dict(plain.named_parameters())
+    )
 
 
 def with_mixed_precision(folder):

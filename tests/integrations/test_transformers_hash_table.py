@@ -52,10 +52,34 @@ def test_every_way_to_initialise_ends_with_the_same_tables(route):
     assert torch.equal(tables(patch(model)), expected)
 
 
+@pytest.mark.filterwarnings("ignore:a hash layer")
+@pytest.mark.parametrize("left_in_memory", [0, 12345])
+def test_init_weights_replaces_what_to_empty_left_before_patching(left_in_memory):
+    with torch.device("meta"):
+        model = deepseek_v4(**TWO)
+    for each in model.to_empty(device="cpu").state_dict().values():
+        each.fill_(1 if each.is_floating_point() else left_in_memory)
+    patch(model).double().init_weights()
+    assert torch.equal(tables(model), tables(patch(deepseek_v4(**TWO))))
+
+
+def test_inference_mode_may_surround_the_building_or_the_patching():
+    with torch.inference_mode():
+        built = deepseek_v4()
+    model = deepseek_v4().bfloat16()
+    with torch.inference_mode():
+        patch(model)
+    assert torch.equal(tables(patch(built)), tables(model))
+    train_step(model, tokens())
+    nnkit.balance_experts(model)
+    assert model.model.layers[1].mlp.gate.e_score_correction_bias.any()
+
+
 def test_a_filled_table_is_kept():
     model = deepseek_v4()
-    model.model.layers[0].mlp.gate.tid2eid[-1, -1] = 1
-    assert tables(patch(model)).sum() == 1
+    model.model.layers[0].mlp.gate.tid2eid[-1, -1] = 257
+    patch(model).type(torch.bfloat16).apply(model._init_weights)
+    assert tables(model).double().sum() == 257
 
 
 @pytest.mark.parametrize("meta", [False, True])
@@ -64,7 +88,9 @@ def test_what_is_loaded_after_patching_is_kept(meta):
         with torch.device("meta" if meta else "cpu"):
             model = patch(deepseek_v4())
         model.load_state_dict(source.state_dict(), assign=meta)
-        assert torch.equal(tables(patch(model).double()), tables(source))
+        patch(model).double()
+        model.model.layers[0].apply(model._init_weights)
+        assert torch.equal(tables(model), tables(source))
 
 
 @pytest.mark.parametrize("route", ["from_pretrained", "copied", "moved", "load_state_dict"])
@@ -72,7 +98,7 @@ def test_zeros_that_were_loaded_or_trained_with_are_kept(route, tmp_path):
     source, ids = deepseek_v4(), tokens()
     if route == "load_state_dict":
         train_step(source, ids)
-        torch.optim.SGD(source.parameters(), 1e-3).step()
+        torch.optim.SGD(source.model.layers[0].self_attn.parameters(), 1e-3).step()
         model = deepseek_v4()
         model.load_state_dict(source.state_dict())
     else:

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import nnkit
 from tests.integrations.models import FAMILIES, tiny, tokens, train_step
@@ -72,6 +73,25 @@ def test_padding_is_no_load_after_linear_attention(device):
     ids = tokens(device)
     train_step(model, ids, attention_mask=padding(ids))
     assert [sum(counts) for counts in counted(model).values()] == [2 * padding(ids).sum()] * 3
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x, input_ids=None):
+        return self.inner(x) if input_ids is None else self.inner(x, input_ids)
+
+
+@pytest.mark.parametrize("path", ["mlp", "mlp.gate"])
+@pytest.mark.parametrize("passes_keywords", [False, True])
+def test_a_wrapper_gets_the_padding_only_if_it_can_take_it(path, passes_keywords):
+    model, ids = patch(tiny("deepseek_v4")), tokens()
+    layer = model.model.layers[1]
+    layer.set_submodule(path, (checkpoint_wrapper if passes_keywords else Wrapper)(layer.get_submodule(path)))
+    train_step(model, ids, attention_mask=padding(ids))
+    assert sum([*counted(model).values()][1]) == 2 * (padding(ids).sum() if passes_keywords else ids.numel())
 
 
 def test_a_compiled_copy_counts_its_own_tokens(device):

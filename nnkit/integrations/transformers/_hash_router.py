@@ -33,26 +33,45 @@ class HashRouter(Router):
                     "a hash layer sends every token to expert 0. nnkit keeps its tid2eid of zeros, as the layer "
                     "was loaded or trained so. To pretrain, patch the model as soon as it is made from its config"
                 )
-        self._shield()
+        # Otherwise it comes from the meta device, and `init_weights` may yet have to replace what `to_empty` left.
+        if _is_marked(self):
+            self._shield()
 
     def _was_loaded(self) -> bool:
         # from_pretrained marks what it loads. A move drops a buffer's mark, and a deep copy a parameter's.
-        return any(getattr(each, "_is_hf_initialized", False) for each in (self.weight, self.tid2eid))
+        return _is_marked(self.weight) or _is_marked(self.tid2eid)
 
     def _deal(self) -> None:
         generator = torch.Generator().manual_seed(self._seed)
-        self.tid2eid.copy_(deal_experts(len(self.tid2eid), self.top_k, self.num_experts, generator))
+        self.tid2eid = deal_experts(len(self.tid2eid), self.top_k, self.num_experts, generator).to(self.tid2eid)
+        self._shield()
 
     def _shield(self) -> None:
         """transformers' initialisation, which would zero the table, skips a tensor with this mark."""
         self.tid2eid._is_hf_initialized = True
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        if is_called_from("to_empty") and not self.tid2eid.is_meta:
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # transformers marks a module once it has initialised it.
+        if name == "_is_hf_initialized" and value and not (_is_marked(self.tid2eid) or self.tid2eid.is_meta):
             self._deal()
-        self._shield()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = self.tid2eid
+        super()._apply(fn, recurse)
+        # `Module.type` casts integers too.
+        if self.tid2eid.dtype != before.dtype:
+            self.tid2eid = before.to(self.tid2eid.device)
+        if is_called_from("to_empty", "torch.") and not self.tid2eid.is_meta:
+            self._deal()
+        elif _is_marked(before):
+            self._shield()
         return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+        if prefix + "tid2eid" in state_dict:
+            self._shield()
 
     def forward(
         self, hidden_states: Tensor, input_ids: Tensor | None, *, real: Tensor | None = None
@@ -62,10 +81,14 @@ class HashRouter(Router):
         return self._route(hidden_states, real, indices=self.tid2eid[input_ids.reshape(-1)].long())
 
 
+def _is_marked(owner: nn.Module | Tensor) -> bool:
+    return getattr(owner, "_is_hf_initialized", False)
+
+
 def _has_trained(layer: nn.Module) -> bool:
     """`load_state_dict` leaves no mark. But these start at zero, and the first step moves them."""
     starts = [each for name, each in layer.named_parameters() if name.endswith(("sinks", "ffn_hc.base"))]
-    return all(map(_any, starts))
+    return any(map(_any, starts))
 
 
 def _any(tensor: Any) -> bool:

@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from nnkit.integrations.transformers._part import Part, change_class, hand_over, has_foreign_forward
@@ -51,9 +52,15 @@ def patch(model: Model) -> Model:
         else:
             hand_over(module, reason)
 
-    for module in chosen:
-        change_class(module, parts[type(module)])
-        module._adopt(model)
+    # The buffers that this makes may be trained with later.
+    with torch.inference_mode(False):
+        for module in chosen:
+            change_class(module, parts[type(module)])
+            module._adopt(model)
+    for module in model.modules():
+        # FSDP2 gives a model a class of its own. Taken for custom code, it would save under names that do not load.
+        if hasattr(type(module), "is_custom_code"):
+            module.is_custom_code = module.is_custom_code
     return model
 
 

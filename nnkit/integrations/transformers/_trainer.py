@@ -89,7 +89,9 @@ class Trainer(transformers.Trainer):
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         built = super()._build_accelerator_args(**kwargs)
         # An indexer gets no gradient, and under checkpointing transformers would have DDP wait for one.
-        indexers: list[Any] = [each for each in self.model.modules() if isinstance(each, Indexer)]
+        # With `model_init` there is no model yet, and transformers does not have it wait.
+        modules = () if self.model is None else self.model.modules()
+        indexers: list[Any] = [each for each in modules if isinstance(each, Indexer)]
         trains_indexer = any(param.requires_grad for each in indexers for param in each.parameters())
         if self.args.ddp_find_unused_parameters is None and trains_indexer:
             built["kwargs_handlers"][0].find_unused_parameters = True
