@@ -1,5 +1,7 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
+# Most installed files are never imported, so pip compiles none, and Python must keep those that it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test lint
 .DEFAULT_GOAL := train
@@ -23,5 +25,5 @@ lint: .venv-test/installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("nnkit needs Python 3.11 or newer: make PYTHON=python3.11")'
 	rm -rf $(@D)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install $(TORCH) --editable ".$(EXTRAS)"
+	$(@D)/bin/python -m pip install --no-compile $(TORCH) --editable ".$(EXTRAS)"
 	touch $@

@@ -143,7 +143,7 @@ CASES = [
         variants=[
             Variant(sizes=FEW_EXPERTS),
             Variant("float32", FEW_EXPERTS | {"limit": 10.0}, torch.float32),
-            Variant("float16", FEW_EXPERTS, torch.float16),
+            Variant("float16", FEW_EXPERTS, torch.float16, slow=True),
         ],
         # Few tokens and many have kernels of their own.
         token_classes=(48, 96),
