@@ -1,5 +1,7 @@
 """A retrofitted model under Trainer and PEFT."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -20,6 +22,12 @@ from tests.integrations.test_trainer import logged, new_trainer, run
 peft = pytest.importorskip("peft")
 load = transformers.AutoModelForCausalLM.from_pretrained
 ROWS = (torch.arange(8) + 5 * torch.arange(32).unsqueeze(1)) % 32
+
+
+def where_transformers_can():
+    """Around its own loading of an adapter."""
+    is_old = transformers.__version__.startswith("5.17.")
+    return pytest.raises(ValueError, match="loads no modules_to_save") if is_old else contextlib.nullcontext()
 
 
 def lora(**settings):
@@ -82,9 +90,14 @@ def test_an_adapter_holds_the_additions(through, targets, tmp_path):
     loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
     assert_close(load(tmp_path / "merged")(ids).logits, expected)
     direct = base()
-    direct.load_adapter(tmp_path / "adapter")
-    assert_close(direct(ids).logits, expected)
+    with where_transformers_can():
+        direct.load_adapter(tmp_path / "adapter")
+        assert_close(direct(ids).logits, expected)
 
+    other = base(engram_layers=())
+    with pytest.raises(ValueError, match="adapter: expected one that loads whole"):
+        other.load_adapter(tmp_path / "adapter")
+    assert_close(other(ids).logits, start)
     with pytest.raises(ValueError, match="retrofitted with the same settings"):
         peft.PeftModel.from_pretrained(base(engram_layers=(1,)), tmp_path / "adapter")
     with pytest.raises(Exception, match=r"unexpected adapter keys.*\.(mhc|engram)\."):
@@ -124,8 +137,10 @@ def test_an_adapter_of_a_saved_model_loads_by_its_folder(tmp_path):
     model, ids = peft.get_peft_model(load(tmp_path / "base"), lora()), tokens()
     train(model)
     model.save_pretrained(tmp_path / "adapter")
-    for loader in (load, peft.AutoPeftModelForCausalLM.from_pretrained):
-        assert_close(loader(str(tmp_path / "adapter"))(ids).logits, model(ids).logits)
+    folder, expected = str(tmp_path / "adapter"), model(ids).logits
+    assert_close(peft.AutoPeftModelForCausalLM.from_pretrained(folder)(ids).logits, expected)
+    with where_transformers_can():
+        assert_close(load(folder)(ids).logits, expected)
 
 
 def test_the_plain_models_adapter_loads_but_must_come_second(tmp_path):

@@ -10,6 +10,7 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from nnkit.integrations.transformers._retrofit import adapters
 from nnkit.integrations.transformers._retrofit.additions import Additions
 from nnkit.integrations.transformers._retrofit.mixin import Mixin, subclass
+from nnkit.integrations.transformers._retrofit.state import is_addition
 
 # transformers' error for an unknown type quotes it, and so says what to import.
 MODEL_TYPE = "nnkit.integrations.transformers.retrofit"
@@ -35,6 +36,19 @@ class Model(Mixin):
         # PEFT's last step in adapting a model.
         if name == "peft_config":
             adapters.include_additions(self, value)
+
+    def load_adapter(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """transformers would only report the additions that it has left out."""
+        before = set(getattr(self, "peft_config", ()))
+        report = super().load_adapter(*args, **kwargs)  # type: ignore[misc]
+        if skipped := sorted(filter(is_addition, report.unexpected_keys)):
+            if added := set(self.peft_config) - before:
+                self.delete_adapter(list(added))
+            raise ValueError(
+                f"adapter: expected one that loads whole, but {skipped[0]} did not. Retrofit its base with the same "
+                "settings. transformers 5.17 loads no modules_to_save, so there use PeftModel.from_pretrained"
+            )
+        return report
 
 
 class Config(Mixin):

@@ -11,6 +11,10 @@ ADDITIONS = ("mhc", "engram", "ngram_hash")
 _OLD_KEY = re.compile(r"(?P<layers>\w+)\.\d+\.(?:hash|stack\.layers\.(?P<step>\d+))\.(?P<rest>.+)")
 
 
+def is_addition(key: str) -> bool:
+    return not set(key.split(".")).isdisjoint(ADDITIONS)
+
+
 def upgrade_first_release(decoder: Any, state_dict: dict[str, Any], prefix: str) -> None:
     old = {key: found for key in state_dict if (found := _OLD_KEY.fullmatch(key.removeprefix(prefix)))}
     engram = next((int(found["step"]) for found in old.values() if found["rest"].startswith("wkv.")), None)
@@ -33,7 +37,7 @@ def upgrade_first_release(decoder: Any, state_dict: dict[str, Any], prefix: str)
 
 def check_additions(decoder: nn.Module, state_dict: dict[str, Any], prefix: str) -> None:
     """PEFT and Trainer load with strict=False, which would drop what other settings of `retrofit` have added."""
-    given = {key for key in state_dict if key.startswith(prefix) and not set(key.split(".")).isdisjoint(ADDITIONS)}
+    given = {key for key in state_dict if key.startswith(prefix) and is_addition(key)}
     if not given:
         return
     own = {prefix + name for name, _ in (*decoder.named_parameters(), *decoder.named_buffers())}
