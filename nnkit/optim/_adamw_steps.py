@@ -18,9 +18,8 @@ from nnkit._torch import foreach_copy_, foreach_div_
 from nnkit.functional.sinkhorn.update import check_rate, rate_on
 from nnkit.ops.muon.update import descend_rows, pass_scratch, select_descent
 from nnkit.optim._replicas import Replicas
-from nnkit.optim._steps import Entry, Rates, Steps, check_rounding, dense
+from nnkit.optim._steps import MOMENTS, Entry, Rates, Steps, check_rounding, dense
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 # The values whose float32 copies are held at once, unless one parameter has more.
 _MOST_COPIED = 2**26
 
@@ -31,7 +30,7 @@ class _Part:
     def __init__(self, entry: Entry) -> None:
         self.entry, self.weight, self.grad = entry, local_part(entry.param), dense(entry.gradient())
         weight, self.dtype = self.weight, compute_dtype(self.weight)
-        self.state = dict(entry.state) or AdamWSteps.new_state(entry)
+        self.state = entry.working_state()
         # The parameter may have been cast since they were made.
         for name in MOMENTS:
             if self.state[name].dtype != self.dtype:
@@ -54,12 +53,6 @@ class AdamWSteps(Steps):
             alike.setdefault((id(part.entry.group), part.weight.device, part.dtype, part.is_direct), []).append(part)
         self.batches = [batch for parts in alike.values() for batch in _batches(parts)]
         self.scratch = [(batch[0].weight.device, _scratch(batch)) for batch in self.batches]
-
-    @staticmethod
-    def new_state(entry: Entry) -> dict[str, Tensor]:
-        weight = local_part(entry.param)
-        step = torch.zeros((), dtype=torch.float32, device=weight.device)
-        return {"step": step, **{name: entry.zeros(compute_dtype(weight)) for name in MOMENTS}}
 
     @staticmethod
     def check_settings(group: dict[str, Any]) -> None:

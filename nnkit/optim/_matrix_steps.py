@@ -31,7 +31,7 @@ class _Matrices:
 
     def __init__(self, entry: Entry) -> None:
         self.entry, self.weight, self.grad = entry, local_part(entry.param), dense(entry.gradient())
-        self.state = entry.momentum_state()
+        self.state = entry.working_state()
         self.buffer, self.width = local_part(self.state["momentum_buffer"]), self.weight.shape[-1]
         check.writable("weight", self.weight)
         self.seed = entry.rounding_seed(self.state["step"])

@@ -11,9 +11,8 @@ from torch import Tensor
 from nnkit import _checks as check
 from nnkit._shards import first_row, is_distributed, local_part
 from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES
-from nnkit.optim._adamw_steps import MOMENTS
 from nnkit.optim._sharded import copy_for
-from nnkit.optim._steps import rule_of
+from nnkit.optim._steps import MOMENTS, rule_of
 
 # Version 1 had no lazy decay. Version 2 saved `momentum_dtype` as a torch.dtype.
 FORMAT_VERSION = 3

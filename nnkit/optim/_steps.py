@@ -13,6 +13,7 @@ from nnkit.ops.engram.sparse_rows import check_sparse_rows, has_sparse_rows
 from nnkit.optim import _sharded as sharded
 from nnkit.optim._replicas import Replicas
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
 # Odd and far apart, so that no two seeds, parameters, shards or steps of a real run share their noise.
 _SEED_STRIDE, _PARAMETER_STRIDE, _SHARD_STRIDE = 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9
 
@@ -44,9 +45,15 @@ class Entry(NamedTuple):
         weight = local_part(self.param)
         return rows_like(weight.new_zeros(weight.shape, dtype=dtype), self.param)
 
-    def momentum_state(self) -> dict[str, Tensor]:
-        """A copy of the dict, or a new one."""
-        return dict(self.state) or {
+    def working_state(self) -> dict[str, Tensor]:
+        """A copy of the dict, or a new one for the group's rule."""
+        if self.state:
+            return dict(self.state)
+        if rule_of(self.group) == "adamw":
+            weight = local_part(self.param)
+            step = torch.zeros((), dtype=torch.float32, device=weight.device)
+            return {"step": step, **{name: self.zeros(compute_dtype(weight)) for name in MOMENTS}}
+        return {
             "momentum_buffer": self.zeros(self.group["momentum_dtype"]),
             # On the device, so that a replayed CUDA graph draws fresh rounding noise.
             "step": torch.zeros((), device=self.param.device, dtype=torch.int64),
@@ -78,10 +85,6 @@ class Steps:
         self.states: dict[Tensor, dict[str, Tensor]] = {}
         # The bytes that `apply` takes on a device, at one time or another.
         self.scratch: list[tuple[torch.device, int]] = []
-
-    @staticmethod
-    def new_state(entry: Entry) -> dict[str, Tensor]:
-        return entry.momentum_state()
 
     @staticmethod
     def check_settings(group: dict[str, Any]) -> None:

@@ -48,7 +48,7 @@ class TableSteps(Steps):
 class _Table:
     def __init__(self, entry: Entry) -> None:
         param, grad, is_new = entry.param, entry.gradient(), not entry.state
-        self.param, self.weight, self.state = param, local_part(param), entry.momentum_state()
+        self.param, self.weight, self.state = param, local_part(param), entry.working_state()
         self.buffer = local_part(self.state["momentum_buffer"])
         check_update_tensors(self.weight, self.weight, self.buffer, None)
         rounding_seed = entry.rounding_seed(self.state["step"], first_row(param))

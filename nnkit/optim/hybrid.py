@@ -12,7 +12,7 @@ from nnkit._torch import TakesLossScale, foreach_copy_
 from nnkit.functional.sinkhorn.update import check_rate
 from nnkit.modules._balanced import Balanced
 from nnkit.modules.balance import ExpertLoad, balance_trained
-from nnkit.optim._base import RULES, Optimizer
+from nnkit.optim._base import Optimizer
 from nnkit.optim._group import Group
 from nnkit.optim._layers import plain_name
 from nnkit.optim._printout import describe
@@ -107,7 +107,7 @@ class HybridOptimizer(TakesLossScale, Optimizer):
     def state_dict(self) -> dict[str, Any]:
         # torch.distributed.checkpoint expects state for every trainable parameter, even one that never had a gradient.
         unused = {
-            param: RULES[group["rule"]].new_state(Entry(param, 0, group, 0.0, {}))
+            param: Entry(param, 0, group, 0.0, {}).working_state()
             for group in (self.param_groups if self.state else ())
             for param in group["params"]
             if param.requires_grad and not self.state.get(param)

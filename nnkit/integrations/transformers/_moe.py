@@ -13,7 +13,9 @@ from nnkit.integrations.transformers._router import Router
 class MoE(Part):
     def forward(self: Any, hidden_states: Tensor, input_ids: Tensor | None = None, **padding: Tensor) -> Tensor:
         ids = [input_ids] if getattr(self, "is_hash", False) else []
-        _, weights, indices = self.gate(hidden_states, *ids, **padding if _takes_padding(self.gate, Router) else {})
+        if padding and not _takes_padding(self.gate, Router):
+            padding = {}
+        _, weights, indices = self.gate(hidden_states, *ids, **padding)
         routed = self.experts(hidden_states.flatten(0, -2), indices, weights)
         return routed.view(hidden_states.shape) + self.shared_experts(hidden_states)
 
