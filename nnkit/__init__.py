@@ -5,6 +5,8 @@ from nnkit.backend import backend_for, get_backend, set_backend, use_backend
 from nnkit.functional.engram.hash import engram_offsets
 from nnkit.modules.activation import SwiGLU
 from nnkit.modules.amax_gain import amax_gain
+from nnkit.modules.attention import CompressedAttention
+from nnkit.modules.attention_cache import AttentionCache
 from nnkit.modules.balance import ExpertLoad, balance_experts
 from nnkit.modules.engram import Engram
 from nnkit.modules.engram_cache import EngramCache
@@ -24,6 +26,8 @@ from nnkit.optim import HybridOptimizer, Muon, SinkhornOptimizer, clip_grad_norm
 _pickled_paths.register()
 
 __all__ = [
+    "AttentionCache",
+    "CompressedAttention",
     "Engram",
     "EngramCache",
     "EngramGate",

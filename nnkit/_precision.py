@@ -16,6 +16,22 @@ def at_least_float32(dtype: torch.dtype | None) -> torch.dtype:
     return torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
 
 
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which `nn.Linear` would multiply this tensor."""
+    device = tensor.device.type
+    if device != "meta" and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def as_operands(name: str, other: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+    """`other` and `q` in the dtype in which they are multiplied."""
+    dtype = product_dtype(q)
+    if product_dtype(other) != dtype:
+        raise TypeError(f"{name}: expected q's dtype {q.dtype}, got {other.dtype}")
+    return other.to(dtype), q.to(dtype)
+
+
 def no_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Keeps a matrix product in its operands' dtype."""
     kind = device.type

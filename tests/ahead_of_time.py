@@ -33,7 +33,7 @@ from tests.harness import leaves, map_tensors, prepare, tensors_in
 # sm_80's limit is that of sm_86 and sm_89, which get the same tiles.
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), tiles.Hardware(108, False, has_tf32=True), 99 * 1024),
-    "sm_90": (GPUTarget("cuda", 90, 32), tiles.Hardware(132, True, has_tf32=True), 227 * 1024),
+    "sm_90": (GPUTarget("cuda", 90, 32), tiles.Hardware(132, True, True, has_gluon=True), 227 * 1024),
     "sm_100": (GPUTarget("cuda", 100, 32), tiles.Hardware(148, True, has_tf32=True), 227 * 1024),
     "sm_120": (GPUTarget("cuda", 120, 32), tiles.Hardware(170, False, has_tf32=True), 99 * 1024),
     "gfx942": (GPUTarget("hip", "gfx942", 64), tiles.Hardware(304, False, has_tf32=False), 64 * 1024),

@@ -10,6 +10,8 @@ from torch import Tensor
 FLOAT32_FLOOR = 1e-5
 # Tensor cores cut both operands to 10 bits of mantissa.
 TF32_FLOOR = 2.0**-9
+# Fewer elements than this are too few to compare two rounding errors by.
+FEW = 32
 # What float32 arithmetic may move a value by, before it is rounded to a narrow format.
 SLACK = 1e-5
 
@@ -58,6 +60,13 @@ def against_eager(what: str, ours: Tensor, eager: Tensor, exact: Tensor, floor: 
             # Inputs are of unit size, so a result that cancels to nearly 0 has noise of that scale.
             bound = 2 * measure(eager - exact.double()) + floor * max(measure(exact), 1.0)
             yield Deviation(f"{what}, {name} error", measure(ours - exact.double()), bound)
+
+
+def inner_rounding(exact: Tensor, dtype: torch.dtype) -> float:
+    """A floor for a result whose terms were rounded to `dtype`: one rounding of its size, or four for few values."""
+    if exact.numel() < FEW:
+        return 2 * torch.finfo(dtype).eps
+    return torch.finfo(dtype).eps / 2 * min(_rms(exact), 1.0)
 
 
 def _largest(values: Tensor) -> float:

@@ -55,6 +55,8 @@ class Case:
     mutates: tuple[str, ...] = ()
     # The op has the mHC projection, which may round `fn` to TF32 for 16-bit activations.
     tf32: bool = False
+    # On the way to a gradient, its kernels round to 16 bits where the definition does not.
+    rounds_inside: bool = False
     # The inputs are integers, the same for every dtype.
     integer: bool = False
     # steady(arguments) -> a bool per token: False leaves an ill-conditioned token out of gradient checks.

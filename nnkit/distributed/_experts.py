@@ -9,11 +9,12 @@ from torch import Tensor
 
 from nnkit import ops
 from nnkit._autograd import first_order, needs_grad
+from nnkit._precision import product_dtype
 from nnkit._shards import local_part, rows_like, sum_over
 from nnkit._torch import disable_compile
 from nnkit.distributed._exchange import Route, exchange, sum_rows, swap_notes, take_rows
 from nnkit.functional.moe.expert_load import add_counts
-from nnkit.functional.moe.experts import check_moe_experts, product_dtype
+from nnkit.functional.moe.experts import check_moe_experts
 from nnkit.modules._roles import LikeExperts
 from nnkit.modules.moe import Experts
 

@@ -19,6 +19,7 @@ from nnkit.distributed._units import is_callable, plan_units
 from nnkit.modules._balanced import Balanced
 from nnkit.modules._engram_table import EngramTable
 from nnkit.modules._roles import HoldsMixing, LikeExperts
+from nnkit.modules.attention import CompressedAttention
 from nnkit.modules.engram import Engram
 from nnkit.modules.moe import Experts
 
@@ -44,7 +45,7 @@ def shard(
 
     `mesh` is (shards,) or (replicas, shards), by default all ranks. Each must hold the same weights, or meta tensors.
     Passes run in `param_dtype`, and gradients are then reduced in float32 unless `reduce_dtype` says otherwise. mHC's
-    parameters and the routers' biases stay float32, and an MHCStack stays fused.
+    parameters, the routers' biases and attention's small parameters stay float32, and an MHCStack stays fused.
 
     With `expert_parallel`, each rank keeps some of the experts and the tokens come to them. With `shard_tables`, it
     keeps some rows of each Engram table and serves them. Neither is ever gathered.
@@ -72,6 +73,12 @@ def shard(
             kept.append(layer)
             for sublayer in map(layer.get_submodule, layer._sublayer_names):
                 (kept if sublayer in unconverted else named).append(sublayer)
+    # So does attention with its sinks, biases and norms. Each of its projections is a unit.
+    for layer in model.modules():
+        if isinstance(layer, CompressedAttention):
+            kept.append(layer)
+            for projection in layer._projections():
+                (kept if projection in unconverted else named).append(projection)
     plan = plan_units(model, [each for each in named if each not in owners], kept, whole)
     mesh = _checked_mesh(mesh)
 

@@ -2,6 +2,8 @@
 
 from nnkit.functional.activation.gelu_fast import gelu_fast
 from nnkit.functional.activation.silu_and_mul import scaled_silu_and_mul, silu_and_mul
+from nnkit.functional.attention.indexer_topk import indexer_topk
+from nnkit.functional.attention.sparse_attention import sparse_attention
 from nnkit.functional.engram.gate import engram_gate
 from nnkit.functional.engram.hash import engram_hash, engram_offsets  # noqa: F401
 from nnkit.functional.mhc.block import mhc_block
@@ -32,6 +34,7 @@ __all__ = [
     "engram_gate",
     "engram_hash",
     "gelu_fast",
+    "indexer_topk",
     "int4_gemm",
     "mhc_block",
     "mhc_coefficients",
@@ -55,6 +58,7 @@ __all__ = [
     "sinkhorn_momentum_update",
     "sinkhorn_step",
     "sinkhorn_update",
+    "sparse_attention",
     "topk",
     "topk_gate",
     "unpack_int4",

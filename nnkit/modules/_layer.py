@@ -96,7 +96,7 @@ class Layer(nn.Module):
         others = {name: tensor for name, tensor in self._own_tensors().items() if name not in empty}
         try:
             self._swap_in({name: torch.empty_like(tensor, device="meta") for name, tensor in others.items()})
-            self.reset_parameters()
+            Layer.reset_parameters(self)
         finally:
             self._swap_in(others)
 

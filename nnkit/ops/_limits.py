@@ -15,6 +15,8 @@ MAX_ROW = 2**30
 # A token's experts are sorted in registers, and the rounds of the choice are unrolled.
 MAX_EXPERTS = 1024
 MAX_TOP_K = 16
+# Attention holds whole heads in shared memory.
+MAX_HEAD_DIM = 512
 
 
 def stream_limit(streams: int, width: int = 1, sinkhorn_iters: int = 1) -> str | None:
@@ -42,6 +44,10 @@ def routing_limit(top_k: int, experts: int = 1) -> str | None:
     if experts > MAX_EXPERTS:
         return f"the kernels take up to {MAX_EXPERTS} experts, got {experts}"
     return f"the kernels take up to {MAX_TOP_K} experts a token, got {top_k}" if top_k > MAX_TOP_K else None
+
+
+def head_limit(width: int) -> str | None:
+    return f"the kernels take heads of up to {MAX_HEAD_DIM} channels, got {width}" if width > MAX_HEAD_DIM else None
 
 
 def needs_torch_ops(x: Tensor) -> str | None:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves, tree_map_only, tree_structure
 
 import nnkit
-from nnkit._diagnose.accuracy import FLOAT32_FLOOR, against_eager
+from nnkit._diagnose.accuracy import FEW, FLOAT32_FLOOR, against_eager
 from tests.cases.case import Maker
 from tests.every_module.cases import MODULES
 from tests.every_module.cases.case import set_everywhere
@@ -25,8 +25,6 @@ FLOATS = (*DTYPES, torch.float64)
 # The experts have other kernels from 65 tokens on.
 LEADS = [(2, 3), (9,), (), (1,), (2, 1, 4), (0,), (2, 0), (66,)]
 LAYOUTS = [torch.clone, every_other_element, reversed_dimensions, misaligned]
-# Fewer tokens or elements than this are too few to compare two rounding errors by.
-FEW = 32
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch.optim import swa_utils
 import nnkit
 from tests.cases.case import Maker
 from tests.every_module import cases
+from tests.every_module.harness import is_named
 from tests.harness import assert_same_bits, map_tensors, tensors_in
 
 
@@ -89,12 +90,12 @@ def test_bfloat16_spares_what_must_be_float32(name, device):
     for key, tensor in cast.items():
         assert (tensor.dtype, tensor.device) == (built[key].dtype, device), key
         if tensor.is_floating_point():
-            dtype = torch.float32 if key.rpartition(".")[2] in cases.MODULES[name].float32 else torch.bfloat16
+            dtype = torch.float32 if any(is_named(key, end) for end in cases.MODULES[name].float32) else torch.bfloat16
             assert_same_bits(tensor.detach(), torch.full_like(tensor, 7.001, dtype=dtype))
             assert tensor.grad is None or torch.equal(tensor.grad, tensor), key
 
 
-@pytest.mark.parametrize("name", [name for name in MODULES if name.startswith(("MHC", "EngramGate"))])
+@pytest.mark.parametrize("name", [name for name in MODULES if name.startswith(("MHC", "EngramGate", "Compressed"))])
 def test_compiles_to_one_graph(name, backend, device):
     module, arguments = MODULES[name][0](device=device), inputs(name, device)
     tracked = [arguments[0].requires_grad_(), *module.parameters()]

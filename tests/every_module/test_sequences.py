@@ -58,7 +58,8 @@ def test_pieces_with_a_cache_equal_the_whole(module_case, backend, device):
     @given(module_case.settings(backend == "eager"), LENGTHS, st.sets(st.sampled_from(["mask", "document_ids"])), SEEDS)
     def check(settings, lengths, flipped, seed):
         def in_pieces(module, **inputs):
-            return in_parts(module, lengths, 1, module_case.outer_dimensions, module.new_cache(2), **inputs)
+            cache = module.new_cache(2, **module_case.cache_settings)
+            return in_parts(module, lengths, 1, module_case.outer_dimensions, cache, **inputs)
 
         # No gradient flows through a cache.
         call = Call((2, sum(lengths)), frozenset({"cache", *flipped}), mode="inference", seed=seed)

@@ -6,18 +6,10 @@ import torch
 from torch import Tensor
 
 from nnkit import _checks as check
-from nnkit._precision import compute_dtype, no_autocast
+from nnkit._precision import compute_dtype, no_autocast, product_dtype
 from nnkit._torch import announce_flops
 from nnkit.functional.activation.silu_and_mul import check_limit, silu_and_mul
 from nnkit.functional.moe.grouped import grouped_linear
-
-
-def product_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which `nn.Linear` would multiply this tensor."""
-    device = tensor.device.type
-    if device != "meta" and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return tensor.dtype
 
 
 def check_product_dtypes(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor) -> torch.dtype:

@@ -8,8 +8,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from nnkit import _checks as check
 from nnkit import ops
+from nnkit._precision import product_dtype
 from nnkit._torch import constant_to_compile
-from nnkit.functional.moe.experts import product_dtype
 from nnkit.integrations.transformers._part import Part, hand_over
 from nnkit.integrations.transformers._swiglu import why_not_activation, why_not_limit
 from nnkit.modules._roles import LikeExperts

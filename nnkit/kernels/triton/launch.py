@@ -18,12 +18,12 @@ import triton
 from nnkit import _signature
 from nnkit._signature import KNOWN, remember
 from nnkit._torch import EMPTY_STRIDED, are_function_modes_off, current_gpu, matmul_precision, raw_stream
+from nnkit.kernels.triton.tiles import IS_TESTED_VERSION
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-# Calling a compiled kernel is not public API. On versions not tested on a GPU, plans go through Triton's own launch.
-_TESTED = ("3.6.",)
 _RUNTIME = triton.knobs.runtime
-_DIRECT = triton.__version__.startswith(_TESTED) and torch.version.hip is None and not _RUNTIME.interpret
+# Calling a compiled kernel is not public API. Elsewhere, plans go through Triton's own launch.
+_DIRECT = IS_TESTED_VERSION and torch.version.hip is None and not _RUNTIME.interpret
 
 
 class _Thread(threading.local):
@@ -161,6 +161,6 @@ class Kernel:
         return self.function[grid] if recorder is None else functools.partial(recorder.launch, self.function, grid)
 
 
-def jit_kernel(**options: Any) -> Callable[[Callable[..., None]], Kernel]:
-    """`triton.jit(**options)`, for a kernel."""
-    return lambda function: Kernel(triton.jit(**options)(function))
+def jit_kernel(jit: Callable[..., Any] = triton.jit, **options: Any) -> Callable[[Callable[..., None]], Kernel]:
+    """`triton.jit(**options)` or Gluon's, for a kernel."""
+    return lambda function: Kernel(jit(**options)(function))

@@ -10,6 +10,8 @@ import triton.language as tl
 
 # Read once, as Triton reads it when it defines a kernel.
 _INTERPRETED = triton.knobs.runtime.interpret
+# Whether this Triton has run the tests on a GPU. Only then is anything used that it does not promise to keep.
+IS_TESTED_VERSION = triton.__version__.startswith("3.6.")
 # Triton 3.10 stops fusing multiply-adds by default, and 3.9 warns of any launch that does not choose.
 FUSING = {"enable_fp_fusion": True}
 # Launch options that keep a kernel's `tl.device_assert`, which saves the launches of a separate check.
@@ -36,6 +38,8 @@ class Hardware(NamedTuple):
     # Hopper's 227 KiB of shared memory per program, which the deepest pipelines need. Others have 64 to 163.
     large_shared_memory: bool
     has_tf32: bool
+    # The Gluon kernels are written for Hopper alone, and Gluon is experimental.
+    has_gluon: bool = False
 
 
 @functools.cache
@@ -46,7 +50,8 @@ def hardware(device: torch.device) -> Hardware:
     properties: Any = torch.cuda.get_device_properties(device)
     nvidia = torch.version.hip is None
     large_shared_memory = nvidia and properties.shared_memory_per_block_optin >= 227 * 1024
-    return Hardware(properties.multi_processor_count, large_shared_memory, has_tf32=nvidia)
+    has_gluon = nvidia and properties.major == 9 and IS_TESTED_VERSION and not _INTERPRETED
+    return Hardware(properties.multi_processor_count, large_shared_memory, nvidia, has_gluon)
 
 
 @functools.cache

@@ -54,13 +54,13 @@ def _chosen_values(backend: str, input: Tensor, values: Tensor, positions: Tenso
 _tracked = differentiable(_chosen_values, topk_backward, wrt=["input"], keeps=["length"])
 
 
-def _limit(input: Tensor, topk: int, *_: object) -> str | None:
+def selection_limit(input: Tensor, topk: int, *_: object) -> str | None:
     if topk > MAX_TOPK:
         return f"the kernels take a topk of up to {MAX_TOPK}"
     return f"the kernels take rows of up to {MAX_LENGTH} values" if input.shape[-1] > MAX_LENGTH else None
 
 
-@op(eager.topk, eager.check_topk, limit=_limit)
+@op(eager.topk, eager.check_topk, limit=selection_limit)
 def topk(backend: str, input: Tensor, k: int, by_value: bool, *rest: Any) -> tuple[Tensor | None, Tensor]:
     begin, end, indices_type, _, _, indices, offset, index_fill, value_fill, return_value, abort = rest
     shape, tracked = (*input.shape[:-1], k), return_value and needs_grad(input)

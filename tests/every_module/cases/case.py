@@ -57,6 +57,8 @@ class ModuleCase(Case):
     rounds_inside: bool = False
     # The last leading dimension is a sequence: forward takes `document_ids` and a cache.
     sequential: bool = False
+    # What `new_cache` takes besides the batch's shape.
+    cache_settings: dict = field(default_factory=dict)
     # How many dimensions the outputs have before the leading ones.
     outer_dimensions: int = 0
     # What the example's settings need, so that forward's positional arguments alone decide its result.

@@ -1,0 +1,1 @@
+"""Definitions of compressed sparse attention: the attention, its indexer, pooling and rotation."""
