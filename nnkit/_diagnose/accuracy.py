@@ -46,8 +46,13 @@ def of_form(what: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype)
     return expectation(what, (list(tensor.shape), tensor.dtype), (list(shape), dtype))
 
 
-def against_eager(what: str, ours: Tensor, eager: Tensor, exact: Tensor, floor: float) -> Iterator[Deviation]:
-    """The maximum and the RMS error may be twice eager's, plus a floor. Integers must be equal."""
+def against_eager(
+    what: str, ours: Tensor, eager: Tensor, exact: Tensor, floor: float, inner_eps: float = 0.0
+) -> Iterator[Deviation]:
+    """The maximum and the RMS error may be twice eager's, plus a floor. Integers must be equal.
+
+    A result whose terms were rounded to `inner_eps` gets one more rounding of its size, or four for a few values.
+    """
     form = of_form(what, ours, eager.shape, eager.dtype)
     if not form.ok:
         yield form
@@ -59,14 +64,8 @@ def against_eager(what: str, ours: Tensor, eager: Tensor, exact: Tensor, floor: 
         for name, measure in (("largest", _largest), ("RMS", _rms)):
             # Inputs are of unit size, so a result that cancels to nearly 0 has noise of that scale.
             bound = 2 * measure(eager - exact.double()) + floor * max(measure(exact), 1.0)
+            bound += inner_eps * (2 * max(measure(exact), 1.0) if exact.numel() < FEW else measure(exact) / 2)
             yield Deviation(f"{what}, {name} error", measure(ours - exact.double()), bound)
-
-
-def inner_rounding(exact: Tensor, dtype: torch.dtype) -> float:
-    """A floor for a result whose terms were rounded to `dtype`: one rounding of its size, or four for few values."""
-    if exact.numel() < FEW:
-        return 2 * torch.finfo(dtype).eps
-    return torch.finfo(dtype).eps / 2 * min(_rms(exact), 1.0)
 
 
 def _largest(values: Tensor) -> float:

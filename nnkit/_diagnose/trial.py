@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from nnkit._diagnose.accuracy import FLOAT32_FLOOR, TF32_FLOOR, Deviation, against_eager, inner_rounding
+from nnkit._diagnose.accuracy import FLOAT32_FLOOR, TF32_FLOOR, Deviation, against_eager
 from nnkit._diagnose.case import Arguments, Case, Maker
 from nnkit._signature import KNOWN
 
@@ -101,8 +101,8 @@ def deviations(case: Case, arguments: Arguments, actual: Result) -> Iterator[Dev
     names += [f"gradient of {name}" for name in case.differentiable for _ in tensors_in(arguments.get(name))]
     for name, ours, theirs, exact in zip(names, actual.tensors, eager.tensors, truth.tensors, strict=True):
         is_rounded = case.rounds_inside and name.startswith("gradient")
-        further = inner_rounding(exact, eager.grads[0].dtype) if is_rounded else 0.0
-        yield from against_eager(name, ours, theirs, exact, floor + further)
+        inner_eps = torch.finfo(eager.grads[0].dtype).eps if is_rounded else 0.0
+        yield from against_eager(name, ours, theirs, exact, floor, inner_eps)
 
 
 @contextlib.contextmanager

@@ -28,7 +28,11 @@ def _backward_flops(grad: Tensor, *arguments: Any) -> int:
     return _product_flops(*arguments[:6]) * (3 * arguments[0].shape[-1] + 2 * grad.shape[-1])
 
 
-@kernel(flops=_forward_flops)
+def _require_valid_ranges(q: Tensor, kv: Tensor, sinks: Tensor, indices: Tensor, *rest: Any) -> None:
+    eager.require_valid_ranges(*rest[:2], kv.shape[-2])
+
+
+@kernel(asserts=_require_valid_ranges, flops=_forward_flops)
 def attend_forward(
     q: Tensor, kv: Tensor, sinks: Tensor, indices: Tensor, ranges: Tensor, max_range: int, scale: float, value_dim: int
 ) -> tuple[Tensor, Tensor]:
@@ -71,10 +75,11 @@ def sparse_attention(
     *tokens, heads, width = q.shape
     if ranges is None:
         ranges, max_range = q.new_empty((*tokens, 0, 2), dtype=torch.int32), 0
-    else:
-        eager.require_valid_ranges(ranges, max_range, kv.shape[-2])
+    elif ranges.dtype != torch.int32:
+        # A wrong bound must not wrap around to a right one.
+        ranges = ranges.clamp(-1, kv.shape[-2] + 1).int()
     indices = q.new_empty((*tokens, 0), dtype=torch.int32) if indices is None else indices
     sinks = q.new_full((heads,), -torch.inf, dtype=torch.float32) if sinks is None else sinks
     settings = (min(max_range, kv.shape[-2]), scale or width**-0.5, value_dim or width)
-    out, lse = _attend(backend, q, kv, sinks, indices, ranges.int(), *settings)
+    out, lse = _attend(backend, q, kv, sinks, indices, ranges, *settings)
     return (out, lse.detach()) if return_lse else out

@@ -5,7 +5,7 @@ from torch import Tensor
 
 import triton.language as tl
 from nnkit.kernels.triton.attention.keys import last_listed, listed_keys
-from nnkit.kernels.triton.attention.parts import own_heads, part_at, parts_of, product_options, products
+from nnkit.kernels.triton.attention.parts import own_heads, part_at, product_options, products
 from nnkit.kernels.triton.attention.row_sums import add_rows, blank_rows, chunks
 from nnkit.kernels.triton.attention.shares import sum_over_heads
 from nnkit.kernels.triton.attention.sparse_attention import tile_for
@@ -31,15 +31,14 @@ def _indexer_scores_backward(
     length: int,
     scale: float,
     HEADS: tl.constexpr,
-    PART: tl.constexpr,
+    WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    WIDTH: tl.constexpr = PART[1]
     token, _, row = own_heads(HEADS, ROWS)
     first_key, first_row = token // tokens * length, tl.program_id(0).to(tl.int64) * listed
-    pointers, mask = part_at(q_ptr, row, WIDTH, PART)
+    pointers, mask = part_at(q_ptr, row, WIDTH, WIDTH)
     q, weights = tl.load(pointers, mask, other=0.0), load(weights_ptr + row, row >= 0)
     indices_ptr += token * listed
     tiles = (tl.max(last_listed(indices_ptr, tl.arange(0, 512), listed, length)) + KEYS) // KEYS
@@ -47,7 +46,7 @@ def _indexer_scores_backward(
     for tile in range(loop_bound(tiles)):
         slot = tile * KEYS + tl.arange(0, KEYS)
         key = listed_keys(indices_ptr, slot, listed, length)
-        source, present = part_at(keys_ptr + first_key * WIDTH, key, WIDTH, PART)
+        source, present = part_at(keys_ptr + first_key * WIDTH, key, WIDTH, WIDTH)
         keys, grad = tl.load(source, present, other=0.0), load(grad_ptr + token * listed + slot, slot < listed) * scale
         scores = products((q,), (keys,), PRECISION)
         passed = tl.where(scores > 0, grad[None, :], 0.0)
@@ -55,9 +54,9 @@ def _indexer_scores_backward(
         grad_scores = narrow(passed * weights[:, None], q.dtype)
         grad_q = add_product(grad_q, grad_scores, keys, PRECISION)
         rows = add_product(tl.zeros(keys.shape, tl.float32), tl.trans(grad_scores), q, PRECISION)
-        store(part_at(rows_ptr + first_row * WIDTH, slot, WIDTH, PART)[0], rows, present)
+        store(part_at(rows_ptr + first_row * WIDTH, slot, WIDTH, WIDTH)[0], rows, present)
         tl.store(ids_ptr + first_row + slot, first_key + key, key >= 0)
-    store(part_at(grad_q_ptr, row, WIDTH, PART)[0], grad_q, mask)
+    store(part_at(grad_q_ptr, row, WIDTH, WIDTH)[0], grad_q, mask)
     store(grad_weights_ptr + row, grad_weights, row >= 0)
 
 
@@ -75,9 +74,9 @@ def indexer_scores_backward(
     grad_keys: Tensor,
     grad_weights: Tensor,
 ) -> None:
-    (heads, width), listed, tile = q.shape[-2:], indices.shape[-1], tile_for(q, 3)
+    (heads, width), listed, tile = q.shape[-2:], indices.shape[-1], tile_for(q, q.shape[-1], 3)
     blocks, totals = cdiv(heads, tile.rows), keys.new_zeros(keys.shape, dtype=torch.float32)
-    constants = ((heads * width) ** -0.5, heads, parts_of(width, width)[0], tile.rows, tile.columns)
+    constants = ((heads * width) ** -0.5, heads, width, tile.rows, tile.columns)
     size, per_token = (
         blocks * listed * (width + 16) * q.element_size(),
         (grad, q, weights, indices, grad_q, grad_weights),

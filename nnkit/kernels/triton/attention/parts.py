@@ -6,12 +6,12 @@ from torch import Tensor
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.product_tiles import add_product
-from nnkit.kernels.triton.tiles import FUSING, hardware, power_of_two
+from nnkit.kernels.triton.tiles import FUSING, hardware
 
 
 def padded(size: int) -> int:
     """A matrix product takes no side below 16."""
-    return size and max(power_of_two(size), 16)
+    return max(1 << (size - 1).bit_length(), 16)
 
 
 def product_options(operand: Tensor, warps: int, stages: int) -> dict[str, object]:
@@ -20,18 +20,22 @@ def product_options(operand: Tensor, warps: int, stages: int) -> dict[str, objec
     return {"PRECISION": precision, "num_warps": warps, "num_stages": stages, **FUSING}
 
 
-@triton.jit
-def part_at(base_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, PART: tl.constexpr) -> tl.tuple:
-    """Pointers and mask [rows, padded] of a part (start, stop, padded) of rows of WIDTH. A negative row is none."""
-    column = PART[0] + tl.arange(0, PART[2])[None, :]
-    return base_ptr + row.to(tl.int64)[:, None] * WIDTH + column, (row >= 0)[:, None] & (column < PART[1])
+_padded = triton.constexpr_function(padded)
 
 
 @triton.jit
-def load_parts(base_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
-    parts = ()
-    for i in tl.static_range(len(PARTS)):
-        pointers, mask = part_at(base_ptr, row, WIDTH, PARTS[i])
+def part_at(base_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr) -> tl.tuple:
+    """Pointers and mask [rows, padded] of the first SIZE channels of rows of WIDTH. A negative row is none."""
+    column = tl.arange(0, _padded(SIZE))[None, :]
+    return base_ptr + row.to(tl.int64)[:, None] * WIDTH + column, (row >= 0)[:, None] & (column < SIZE)
+
+
+@triton.jit
+def load_parts(base_ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr, VALUES: tl.constexpr) -> tl.tuple:
+    pointers, mask = part_at(base_ptr, row, WIDTH, VALUES)
+    parts = (tl.load(pointers, mask, other=0.0),)
+    if WIDTH > VALUES:
+        pointers, mask = part_at(base_ptr + VALUES, row, WIDTH, WIDTH - VALUES)
         parts += (tl.load(pointers, mask, other=0.0),)
     return parts
 
@@ -52,8 +56,3 @@ def own_heads(HEADS: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
     token, head = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * ROWS + tl.arange(0, ROWS)
     row = token * HEADS + head
     return token, head, row if HEADS % ROWS == 0 else tl.where(head < HEADS, row, -1)
-
-
-def parts_of(width: int, value_width: int) -> tuple[tuple[int, int, int], ...]:
-    values, rest = (0, value_width, padded(value_width)), (value_width, width, padded(width - value_width))
-    return (values, rest) if width > value_width else (values,)

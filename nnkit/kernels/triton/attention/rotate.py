@@ -36,7 +36,8 @@ def _rotate(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    (row, exists), column = own_rows(rows, ROWS), tl.arange(0, COLUMNS)[None, :]
+    row, exists = own_rows(rows, ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
     x = load(x_ptr + row * WIDTH + column, column < WIDTH)
     if rstd_ptr is not None:
         rstd = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
@@ -61,7 +62,8 @@ def _norm_and_rotate_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    (row, exists), column = own_rows(rows, ROWS), tl.arange(0, COLUMNS)[None, :]
+    row, exists = own_rows(rows, ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
     at = row * WIDTH + column
     grad, out = load(grad_ptr + at, column < WIDTH), load(out_ptr + at, column < WIDTH)
     # A rotation keeps lengths and angles, so the norm's gradient can be taken on its far side.

@@ -10,10 +10,10 @@ from nnkit.kernels.triton.attention.parts import (
     own_heads,
     padded,
     part_at,
-    parts_of,
     product_options,
     products,
 )
+from nnkit.kernels.triton.attention.ranges import check_ranges
 from nnkit.kernels.triton.device import load, loop_bound, narrow, store
 from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.product_tiles import add_product
@@ -35,38 +35,39 @@ def _attend(
     length: int,
     scale: float,
     HEADS: tl.constexpr,
-    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VALUES: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    WIDTH: tl.constexpr = PARTS[len(PARTS) - 1][1]
     token, head, row = own_heads(HEADS, ROWS)
     kv_ptr += token // tokens * length * WIDTH
-    q = load_parts(q_ptr, row, WIDTH, PARTS)
+    q = load_parts(q_ptr, row, WIDTH, VALUES)
     view = open_view(ranges_ptr, ranges, indices_ptr, listed, length, token, KEYS)
     tiles = ranged_tiles(view) + (tl.max(last_listed(view[2], tl.arange(0, 512), listed, length)) + KEYS) // KEYS
 
     sink = load(sinks_ptr + head, head < HEADS) * LOG2_E
     peak = tl.maximum(sink, NO_SCORE)
-    mass, total = tl.exp2(sink - peak), tl.zeros((ROWS, PARTS[0][2]), tl.float32)
+    mass, total = tl.exp2(sink - peak), tl.zeros(q[0].shape, tl.float32)
     for tile in range(loop_bound(tiles)):
         key = tile_keys(view, tile, tl.arange(0, KEYS))
-        keys = load_parts(kv_ptr, key, WIDTH, PARTS)
+        keys = load_parts(kv_ptr, key, WIDTH, VALUES)
         scores = tl.where((key >= 0)[None, :], products(q, keys, PRECISION) * (scale * LOG2_E), -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         peak, mass = higher, mass * fade + tl.sum(weights, 1)
         total = add_product(total * fade[:, None], narrow(weights, keys[0].dtype), keys[0], PRECISION)
 
-    pointers, mask = part_at(out_ptr, row, PARTS[0][1], PARTS[0])
+    pointers, mask = part_at(out_ptr, row, VALUES, VALUES)
     store(pointers, total * tl.where(mass == 0, 0.0, 1 / mass)[:, None], mask)
     tl.store(lse_ptr + row, (peak + tl.log2(mass)) / LOG2_E, row >= 0)
 
 
-def tile_for(q: Tensor, operands: int) -> Tile:
+def tile_for(q: Tensor, values: int, operands: int) -> Tile:
     """Heads and keys for a step of a kernel that holds so many tensors like a token's queries."""
-    heads, size = padded(q.shape[-2]), padded(q.shape[-1]) * q.element_size()
+    heads, rest = padded(q.shape[-2]), q.shape[-1] - values
+    size = (padded(values) + (rest and padded(rest))) * q.element_size()
     # Rows of that size, of heads and of keys, that fit in shared memory beside the smaller tiles.
     room = (192 if hardware(q.device).large_shared_memory else 64) * 1024 // size
     rows = next((rows for rows in (64, 32) if rows <= heads and rows * operands + 64 <= room), 16)
@@ -89,10 +90,11 @@ def attend_forward(
 ) -> None:
     (tokens, heads, width), count = q.shape[-3:], q.shape[:-2].numel()
     keys = (ranges, ranges.shape[-2], indices, indices.shape[-1], tokens, kv.shape[-2], scale)
+    check_ranges(ranges, max_range, kv.shape[-2])
     if hopper.takes(q, value_dim):
         hopper.forward(count, heads, q, kv, sinks, out, lse, *keys)
         return
-    tile = tile_for(q, 1)
-    constants = (heads, parts_of(width, value_dim), tile.rows, tile.columns)
+    tile = tile_for(q, value_dim, 1)
+    constants = (heads, width, value_dim, tile.rows, tile.columns)
     options = product_options(q, tile.warps, tile.stages)
     _attend[(count * cdiv(heads, tile.rows),)](q, kv, sinks, out, lse, *keys, *constants, **options)

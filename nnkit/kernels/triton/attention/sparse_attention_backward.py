@@ -11,7 +11,7 @@ import triton.language as tl
 from nnkit.kernels.triton.attention import hopper
 from nnkit.kernels.triton.attention.key_rows import listed_rows, ranged_rows, ranged_rows_per_token
 from nnkit.kernels.triton.attention.keys import LOG2_E, first_slot, last_listed, open_view, ranged_tiles, tile_keys
-from nnkit.kernels.triton.attention.parts import load_parts, own_heads, part_at, parts_of, product_options, products
+from nnkit.kernels.triton.attention.parts import load_parts, own_heads, part_at, product_options, products
 from nnkit.kernels.triton.attention.row_sums import add_rows, blank_rows, chunks
 from nnkit.kernels.triton.attention.sparse_attention import tile_for
 from nnkit.kernels.triton.device import load, loop_bound, narrow, store
@@ -42,21 +42,20 @@ def _attend_backward(
     reach: int,
     slots: int,
     HEADS: tl.constexpr,
-    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VALUES: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    WIDTH: tl.constexpr = PARTS[len(PARTS) - 1][1]
     PADDED: tl.constexpr = (HEADS + ROWS - 1) // ROWS * ROWS
     DTYPE: tl.constexpr = q_ptr.dtype.element_ty
+    # Then q and dO are loaded in turn, as a small shared memory would not hold both.
+    IS_LARGE: tl.constexpr = tl.float32 == DTYPE and WIDTH > 256
     token, head, row = own_heads(HEADS, ROWS)
     kv_ptr += token // tokens * length * WIDTH
-    q = load_parts(q_ptr, row, WIDTH, PARTS)
-    pointers, mask = part_at(grad_ptr, row, PARTS[0][1], PARTS[0])
-    grad = tl.load(pointers, mask, other=0.0)
-    pointers, mask = part_at(out_ptr, row, PARTS[0][1], PARTS[0])
-    mean = tl.sum(load(pointers, mask) * grad.to(tl.float32), 1)
+    q, grad = load_parts(q_ptr, row, WIDTH, VALUES), load_parts(grad_ptr, row, VALUES, VALUES)
+    mean = tl.sum(load_parts(out_ptr, row, VALUES, VALUES)[0].to(tl.float32) * grad[0].to(tl.float32), 1)
     lse = load(lse_ptr + row, row >= 0)
     sink = load(sinks_ptr + head, head < HEADS)
     tl.store(grad_sinks_ptr + row, tl.where(sink > -float("inf"), -tl.exp(sink - lse) * mean, 0.0), row >= 0)
@@ -64,24 +63,27 @@ def _attend_backward(
     view = open_view(ranges_ptr, ranges, indices_ptr, listed, length, token, KEYS)
     tiles = ranged_tiles(view) + (tl.max(last_listed(view[2], tl.arange(0, 512), listed, length)) + KEYS) // KEYS
     totals = ()
-    for i in tl.static_range(len(PARTS)):
-        totals += (tl.zeros((ROWS, PARTS[i][2]), tl.float32),)
+    for i in tl.static_range(len(q)):
+        totals += (tl.zeros(q[i].shape, tl.float32),)
     for tile in range(loop_bound(tiles)):
-        keys = load_parts(kv_ptr, tile_keys(view, tile, tl.arange(0, KEYS)), WIDTH, PARTS)
+        keys = load_parts(kv_ptr, tile_keys(view, tile, tl.arange(0, KEYS)), WIDTH, VALUES)
         # A missing key is zeros and its factors are never read, so its share need only be finite.
-        exponent = (products(q, keys, PRECISION) * scale - lse[:, None]) * LOG2_E
+        exponent = (
+            products(load_parts(q_ptr, row, WIDTH, VALUES) if IS_LARGE else q, keys, PRECISION) * scale - lse[:, None]
+        ) * LOG2_E
         shares = tl.exp2(tl.where(exponent > 0, 0.0, exponent))
-        grad_scores = narrow(shares * scale * (products((grad,), keys, PRECISION) - mean[:, None]), DTYPE)
+        slopes = products(load_parts(grad_ptr, row, VALUES, VALUES) if IS_LARGE else grad, keys, PRECISION)
+        grad_scores = narrow(shares * scale * (slopes - mean[:, None]), DTYPE)
         slot = token * slots + first_slot(view, tile, ranges, reach, KEYS) + tl.arange(0, KEYS)
         factors = factors_ptr + slot[None, :] * (2 * PADDED) + (head // 8 * 16 + head % 8)[:, None]
         tl.store(factors, grad_scores)
         tl.store(factors + 8, narrow(shares, DTYPE))
         added = ()
-        for i in tl.static_range(len(PARTS)):
+        for i in tl.static_range(len(keys)):
             added += (add_product(totals[i], grad_scores, keys[i], PRECISION),)
         totals = added
-    for i in tl.static_range(len(PARTS)):
-        target, inside = part_at(grad_q_ptr, row, WIDTH, PARTS[i])
+    for i in tl.static_range(len(totals)):
+        target, inside = part_at(grad_q_ptr + i * VALUES, row, WIDTH, WIDTH - VALUES if i else VALUES)
         store(target, totals[i], inside)
 
 
@@ -101,7 +103,7 @@ def attend_backward(
     grad_sinks: Tensor,
 ) -> None:
     (heads, width), value_dim, length = q.shape[-2:], out.shape[-1], kv.shape[-2]
-    listed, fused, tile = indices.shape[-1], hopper.takes(q, value_dim), tile_for(q, 2)
+    listed, fused, tile = indices.shape[-1], hopper.takes(q, value_dim), tile_for(q, value_dim, 2)
     blocks, padded_heads = cdiv(heads, 64), cdiv(heads, 64 if fused else tile.rows) * (64 if fused else tile.rows)
     # Whole tiles. Hopper's kernel makes the listed keys' rows itself, for each 64 heads.
     reach, whole = cdiv(max_range, 64) * 64, cdiv(listed, 64) * 64
@@ -120,7 +122,7 @@ def attend_backward(
         if fused:
             hopper.backward(count, heads, *arguments, rows, ids)
         else:
-            constants = (heads, parts_of(width, value_dim), tile.rows, tile.columns)
+            constants = (heads, width, value_dim, tile.rows, tile.columns)
             options = product_options(q, tile.warps, tile.stages)
             _attend_backward[(count * cdiv(heads, tile.rows),)](*arguments, *constants, **options)
             listed_rows(*inputs[:2], factors, own_indices, length, rows, ids)
