@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 import nnkit
+from tests.attention.layers import small_layer
 from tests.distributed.common import Model, assert_close, batch, mesh, whole, whole_gradient, whole_state
 from tests.distributed.launch import cases
 
@@ -72,6 +73,15 @@ def scenario_other_shapes_of_model(folder, case):
         "tied_units": linears,
     }.get(case, nnkit.MHCStack(blocks))
     assert_runs_as_bfloat16(model, [torch.randn(3, 2, 8).bfloat16()], **settings)
+
+
+@cases("alone", "in_a_stack")
+def scenario_attention_keeps_its_small_parameters_in_float32(folder, case):
+    model, x = small_layer("cpu"), torch.randn(2, 13, 16).bfloat16()
+    if case == "in_a_stack":
+        model = nnkit.MHCStack([nnkit.MHCBlock(model, 16, streams=2, sinkhorn_iters=2)], recompute=1)
+        x = torch.stack([x, x.flip(0)], -2)
+    assert_runs_as_bfloat16(model, [x])
 
 
 class Layer(nn.Module):
