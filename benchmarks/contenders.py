@@ -70,6 +70,10 @@ CONTENDERS = {
     "nnkit_compile": Contender("nnkit, compiled", "triton", _untuned_inductor),
     "nnkit_recompute": Contender("nnkit, recompute", "triton"),
     "nnkit_no_muon": Contender("nnkit, no Muon", "triton"),
+    "nnkit_plain": Contender("no Gluon", "triton", needs_gpu=True),
+    "cudnn": Contender("cuDNN", package="cudnn", needs_gpu=True),
+    "cudnn_deterministic": Contender("cuDNN, deterministic", package="cudnn", needs_gpu=True),
+    "nemo": Contender("NeMo", package="nemo_automodel", needs_gpu=True),
     "tilelang": Contender("TileLang", "tilelang", processes=8, package="tilelang", needs_gpu=True),
     "transformer_engine": Contender(
         "TransformerEngine", compiling=_untuned_triton, package="transformer_engine", needs_gpu=True

@@ -219,6 +219,7 @@ TABLES = {
         [partial(_with_peak, held_bytes="held MiB")],
         r"experts/(8x2048.*graph|16384.*uniform.*backward|16384x2048.*skewed.*backward)|^topk|x256x6,",
     ),
+    "attention": Table([_with_peak]),
     "sinkhorn": Table([_with_peak]),
     "muon": Table([_muon]),
     "activation": Table([_ops], r"backward|scaled"),

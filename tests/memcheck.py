@@ -18,7 +18,9 @@ FURTHER = {
     "moe_experts": [(3, {}), (201, {}), (201, {"width": 264, "expert_size": 72})],
     "engram_gate": [(3, {"width": 8213})],
     "orthogonalize": [(2, {"width": 421, "height": 277}), (2, {"width": 101, "height": 203})],
-    "sparse_attention": [(37, {"heads": 67, "head_dim": 512, "value_dim": 512})],
+    "sparse_attention": [
+        (37, {"heads": 67, "head_dim": 512, "value_dim": 512, "keys": 333, "max_range": reach}) for reach in (19, 301)
+    ],
     "topk": [(3, {"length": 40001})],
     "sample": [(3, {"most": 5})],
     "int4_gemm": [(131, {})],

@@ -11,7 +11,20 @@ from benchmarks.workload import Workload
 # Some suites run the example, which is a script and not a package.
 sys.path.insert(0, str(Path(__file__).parents[2] / "examples"))
 
-NAMES = ("ops", "model", "engram", "topk", "int4", "muon", "tilelang", "host", "training", "patched", "ablation")
+NAMES = (
+    "ops",
+    "attention",
+    "model",
+    "engram",
+    "topk",
+    "int4",
+    "muon",
+    "tilelang",
+    "host",
+    "training",
+    "patched",
+    "ablation",
+)
 
 
 def load(name: str) -> ModuleType:

@@ -51,7 +51,7 @@ def against_eager(
 ) -> Iterator[Deviation]:
     """The maximum and the RMS error may be twice eager's, plus a floor. Integers must be equal.
 
-    A result whose terms were rounded to `inner_eps` gets one more rounding of its size, or four for a few values.
+    A sum whose factors and terms were each rounded to `inner_eps` gets those two roundings, or four for a few values.
     """
     form = of_form(what, ours, eager.shape, eager.dtype)
     if not form.ok:
@@ -64,7 +64,7 @@ def against_eager(
         for name, measure in (("largest", _largest), ("RMS", _rms)):
             # Inputs are of unit size, so a result that cancels to nearly 0 has noise of that scale.
             bound = 2 * measure(eager - exact.double()) + floor * max(measure(exact), 1.0)
-            bound += inner_eps * (2 * max(measure(exact), 1.0) if exact.numel() < FEW else measure(exact) / 2)
+            bound += inner_eps * (2 * max(measure(exact), 1.0) if exact.numel() < FEW else measure(exact))
             yield Deviation(f"{what}, {name} error", measure(ours - exact.double()), bound)
 
 

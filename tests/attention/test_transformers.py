@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import torch
 
 import nnkit
 from tests.integrations.models import assert_close, deepseek_v4, randomized, tokens, train_step

@@ -156,3 +156,12 @@ def test_the_layers_agree_and_record_their_weights(workload, device, triton_back
     # 4 bits a weight, and 32 a group.
     bits = 4 + 32 / (workload.sizes["group_size"] or workload.sizes["k"])
     assert ours.facts["weight_bytes"] / theirs.facts["weight_bytes"] == pytest.approx(bits / 16, rel=0.01)
+
+
+def test_attention_is_checked_and_both_layers_run(device):
+    pytest.importorskip("transformers")
+    op, *_, layer, _, _ = workloads("attention --tokens 9 --width 16").values()
+    step, grads = step_of("nnkit", op, device)
+    assert step.facts["error_ppm"] < 10_000 and all(grad.any() for grad in grads)
+    missing = [sum(grad is None for grad in step_of(name, layer, device)[1]) for name in ("nnkit", "transformers")]
+    assert missing == [0, 6]

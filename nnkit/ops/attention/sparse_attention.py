@@ -29,7 +29,7 @@ def _backward_flops(grad: Tensor, *arguments: Any) -> int:
 
 
 def _require_valid_ranges(q: Tensor, kv: Tensor, sinks: Tensor, indices: Tensor, *rest: Any) -> None:
-    eager.require_valid_ranges(*rest[:2], kv.shape[-2])
+    eager.require_valid_ranges(rest[0], rest[1], kv.shape[-2])
 
 
 @kernel(asserts=_require_valid_ranges, flops=_forward_flops)

@@ -24,6 +24,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgro
 
 _STACKED = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 64, 16]))
 _HALF = gl.constexpr(side_by_side(256))
+_QUARTER = gl.constexpr(side_by_side(128))
 
 
 @gluon.jit
@@ -43,7 +44,8 @@ def _find_factors(memory: gl.tuple, offset: gl.tensor, scale: float, view: gl.tu
         barrier()
         left, right = buffer_at(stacked, half, tile), buffer_at(keys, half, tile)
         pending = warpgroup_mma(left, right.permute((1, 0)), pending, use_acc=half > 0, is_async=True)
-    following = tile_keys(view, tile + 1, gl.arange(0, 64, COPIED_ROWS))
+        if half == 0:
+            following = tile_keys(view, tile + 1, gl.arange(0, 64, COPIED_ROWS))
     both = warpgroup_mma_wait(0, (pending,)) * scale - offset[:, None]
     exponent, slope = gl.split(gl.permute(gl.reshape(both, (8, 2, 8, 64)), (0, 2, 3, 1)))
     # A missing key is zeros and its factors are never read, so its share need only be finite.
@@ -56,25 +58,24 @@ def _find_factors(memory: gl.tuple, offset: gl.tensor, scale: float, view: gl.tu
 
 
 @gluon.jit
-def _start_rows(memory: gl.tuple, HALF: gl.constexpr, tile: gl.tensor) -> gl.tensor:
-    blank = gl.zeros([64, 256], gl.float32, _HALF)
-    return warpgroup_mma(
-        memory[2].permute((1, 0)), buffer_at(memory[0], HALF, tile), blank, use_acc=False, is_async=True
-    )
+def _start_rows(memory: gl.tuple, QUARTER: gl.constexpr, tile: gl.tensor) -> gl.tensor:
+    right = buffer_at(memory[0], QUARTER // 2, tile).slice(QUARTER % 2 * 128, 128, dim=1)
+    blank = gl.zeros([64, 128], gl.float32, _QUARTER)
+    return warpgroup_mma(memory[2].permute((1, 0)), right, blank, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _store_shuffled(rows_ptr: gl.tensor, rows: gl.tensor) -> None:
     """In the order in which threads hold them, so that each stores 16 bytes without an exchange. See `add_rows`."""
     LAYOUT: gl.constexpr = gl.DistributedLinearLayout(
-        [[0, 1], [0, 2], [0, 4], [0, 32], [8, 0], [0, 64]],
+        [[0, 1], [0, 2], [0, 4], [0, 32], [8, 0]],
         [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
-        [[16, 0], [32, 0], [0, 128]],
+        [[16, 0], [32, 0], [0, 64]],
         [],
-        [64, 256],
+        [64, 128],
     )
-    rows = gl.reshape(gl.permute(gl.reshape(rows, (64, 8, 4, 4, 2)), (0, 1, 3, 2, 4)), (64, 256))
-    row, column = gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), gl.arange(0, 256, gl.SliceLayout(0, LAYOUT))
+    rows = gl.reshape(gl.permute(gl.reshape(rows, (64, 4, 4, 4, 2)), (0, 1, 3, 2, 4)), (64, 128))
+    row, column = gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), gl.arange(0, 128, gl.SliceLayout(0, LAYOUT))
     pointers = rows_ptr + (row[:, None] * 512 + column[None, :])
     gl.store(pointers, gl.convert_layout(rows, LAYOUT, assert_trivial=True), eviction_policy="evict_first")
 
@@ -115,11 +116,12 @@ def _attend_backward_on_hopper(
     memory = (stacked, keys, factors, grad_scores)
 
     owner, is_q = stacked_heads(2 * first_head + gl.arange(0, 128, COPIED_ROWS))
-    starts = gl.where(is_q, q_ptr, grad_ptr) + (token * HEADS + owner) * 512
+    starts = gl.multiple_of(gl.where(is_q, q_ptr, grad_ptr) + (token * HEADS + owner) * 512, 16)
+    view, lane = open_view(ranges_ptr, ranges, indices_ptr, listed, length, token, 64), gl.arange(0, 64, COPIED_ROWS)
+    key = tile_keys(view, 0, lane)
     for half in gl.static_range(2):
         copy_rows(stacked.index(half), starts + half * 256, owner < HEADS)
-    view, lane = open_view(ranges_ptr, ranges, indices_ptr, listed, length, token, 64), gl.arange(0, 64, COPIED_ROWS)
-    _gather(keys, kv_ptr, tile_keys(view, 0, lane))
+    _gather(keys, kv_ptr, key)
 
     head, row = first_head + lane, token * HEADS + first_head + lane
     offsets, exists = row[:, None] * 512 + gl.arange(0, 512, COPIED_COLUMNS)[None, :], (head < HEADS)[:, None]
@@ -132,8 +134,10 @@ def _attend_backward_on_hopper(
     offset = gl.convert_layout(offset, gl.SliceLayout(1, _STACKED))
 
     low, high = gl.zeros([64, 256], gl.float32, _HALF), gl.zeros([64, 256], gl.float32, _HALF)
-    for tile in range(ranged_tiles(view)):
-        following = _find_factors(memory, offset, scale, view, tile)
+    # Without slots for their factors, the ranges' keys get rows as the listed ones do.
+    factored = gl.where(slots > 0, ranged_tiles(view), 0)
+    for tile in range(factored):
+        key = _find_factors(memory, offset, scale, view, tile)
         low = warpgroup_mma(grad_scores, buffer_at(keys, 0, tile), low, is_async=True)
         high = warpgroup_mma(grad_scores, buffer_at(keys, 1, tile), high, is_async=True)
         by_key = factors.permute((1, 0)).load(COPYING)
@@ -142,23 +146,26 @@ def _attend_backward_on_hopper(
         gl.store(factors_ptr + slot[:, None] * (BLOCKS * 128) + column[None, :], by_key)
         low, high = warpgroup_mma_wait(0, (low, high))
         barrier()
-        _gather(keys, kv_ptr, following)
+        _gather(keys, kv_ptr, key)
 
-    first_row = gl.program_id(0).to(gl.int64) * ((listed + 63) // 64 * 64)
-    for tile in range(ranged_tiles(view), tiles):
-        following = _find_factors(memory, offset, scale, view, tile)
+    first_row = gl.program_id(0).to(gl.int64) * ((listed + 63) // 64 * 64 + gl.where(slots > 0, 0, ranges * reach))
+    for tile in range(factored, tiles):
+        gl.store(ids_ptr + first_row + lane, first_key + key, key >= 0)
+        key = _find_factors(memory, offset, scale, view, tile)
         low = warpgroup_mma(grad_scores, buffer_at(keys, 0, tile), low, is_async=True)
         high = warpgroup_mma(grad_scores, buffer_at(keys, 1, tile), high, is_async=True)
-        rows = _start_rows(memory, 0, tile)
-        key = tile_keys(view, tile, lane)
-        gl.store(ids_ptr + first_row + lane, first_key + key, key >= 0)
-        low, high = warpgroup_mma_wait(1, (low, high))
+        rows, later = _start_rows(memory, 0, tile), _start_rows(memory, 1, tile)
+        low, high = warpgroup_mma_wait(2, (low, high))
         barrier()
-        _gather(keys, kv_ptr, following)
-        narrow = warpgroup_mma_wait(0, (rows,)).to(DTYPE)
-        rows = _start_rows(memory, 1, tile)
-        _store_shuffled(rows_ptr + first_row * 512, narrow)
-        _store_shuffled(rows_ptr + first_row * 512 + 256, warpgroup_mma_wait(0, (rows,)).to(DTYPE))
+        _gather(keys, kv_ptr, key)
+        for quarter in gl.static_range(4):
+            narrow = warpgroup_mma_wait(1 if quarter < 3 else 0, (rows,)).to(DTYPE)
+            _store_shuffled(rows_ptr + first_row * 512 + quarter * 128, narrow)
+            rows = later
+            if quarter < 2:
+                # Else the assembler puts the stores later, and spills to hold a third product.
+                barrier()
+                later = _start_rows(memory, quarter + 2, tile)
         first_row += 64
     async_copy.wait_group(0)
     barrier()

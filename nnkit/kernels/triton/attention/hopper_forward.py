@@ -44,12 +44,14 @@ def _attend_on_hopper(
     q = gl.allocate_shared_memory(DTYPE, [1, 64, 512], SHARED)
     buffers = gl.allocate_shared_memory(DTYPE, [2, 64, 512], SHARED)
     shared_weights = gl.allocate_shared_memory(DTYPE, [64, 64], SHARED)
+    # Added to a tile's scores. Only the threads that copy a key know whether there is one.
+    absent = gl.allocate_shared_memory(gl.float32, [64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
     lane = gl.arange(0, 64, COPIED_ROWS)
     offsets, exists = (token * HEADS + first_head + lane) * 512, first_head + lane < HEADS
-    copy_rows(q.index(0), q_ptr + offsets, exists)
     view = open_view(ranges_ptr, ranges, indices_ptr, listed, length, token, 64)
     key = tile_keys(view, 0, lane)
+    copy_rows(q.index(0), q_ptr + offsets, exists)
     copy_rows(buffers.index(0), kv_ptr + key.to(gl.int64) * 512, key >= 0)
     async_copy.commit_group()
     tiles = count_tiles(view)
@@ -59,26 +61,28 @@ def _attend_on_hopper(
     peak = gl.maximum(sink, NO_SCORE)
     # Summed over the keys only at the end, which spares each step an exchange between the warpgroups.
     masses, total = gl.zeros([64, 64], gl.float32, SCORES), gl.zeros([64, 512], gl.float32, OUTPUT)
-    key = tile_keys(view, 1, lane)
     for tile in range(tiles):
         keys = buffers.index(tile % 2)
+        absent.store(gl.where(key >= 0, 0.0, -float("inf")))
+        key = tile_keys(view, tile + 1, lane)
         async_copy.wait_group(0)
         barrier()
         left, blank = buffer_at(q, 0, tile), gl.zeros_like(masses)
         pending = warpgroup_mma(left, keys.permute((1, 0)), blank, use_acc=False, is_async=True)
-        if tile + 1 < tiles:
-            copy_rows(buffers.index(1 - tile % 2), kv_ptr + key.to(gl.int64) * 512, key >= 0)
-        async_copy.commit_group()
-        key = tile_keys(view, tile + 2, lane)
-        present = tile_keys(view, tile, gl.arange(0, 64, gl.SliceLayout(0, SCORES))) >= 0
-        scores = gl.where(present[None, :], warpgroup_mma_wait(0, (pending,)) * (scale * LOG2_E), -float("inf"))
+        bias = absent.load(gl.SliceLayout(0, SCORES))
+        scores = warpgroup_mma_wait(0, (pending,)) * (scale * LOG2_E) + bias[None, :]
         higher = gl.maximum(peak, gl.max(scores, 1))
         weights, fade = gl.exp2(scores - higher[:, None]), gl.exp2(peak - higher)
         shared_weights.store(weights.to(DTYPE))
         peak, masses = higher, masses * fade[:, None] + weights
         total *= gl.convert_layout(fade, gl.SliceLayout(1, OUTPUT), assert_trivial=True)[:, None]
         publish()
-        total = warpgroup_mma(shared_weights, keys, total)
+        total = warpgroup_mma(shared_weights, keys, total, is_async=True)
+        # Not beside the scores' product, which takes all of shared memory's bandwidth.
+        if tile + 1 < tiles:
+            copy_rows(buffers.index(1 - tile % 2), kv_ptr + key.to(gl.int64) * 512, key >= 0)
+        async_copy.commit_group()
+        total = warpgroup_mma_wait(0, (total,))
     async_copy.wait_group(0)
     barrier()
     # No copy is under way now. Until here, nothing else may be given their memory.

@@ -5,8 +5,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
-# Triton 3.7 renamed it.
+# Their names differ between versions.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 # A warp copies 128 bytes of each of four rows.
@@ -25,7 +26,7 @@ def side_by_side(columns: int) -> gl.NVMMADistributedLayout:
 def copy_rows(target: gl.shared_memory_descriptor, starts: gl.tensor, exists: gl.tensor) -> None:
     """Start copying the rows at these pointers. The others become zeros."""
     column = gl.arange(0, target.shape[1], COPIED_COLUMNS)
-    async_copy.async_copy_global_to_shared(target, starts[:, None] + column[None, :], exists[:, None])
+    _start_copy(target, starts[:, None] + column[None, :], exists[:, None])
 
 
 @gluon.jit

@@ -84,5 +84,7 @@ def choose_keys(q: Tensor, keys: Tensor, weights: Tensor, begin: Tensor, end: Te
         arguments = (*chunk, own_keys, scores, tokens, length, stride, *q.shape[-2:], _GROUP, *tile[:3])
         grid = (sequences * cdiv(tokens, _GROUP) * cdiv(length, tile.rows),)
         _score_keys[grid](*arguments, **product_options(q, tile.warps, tile.stages))
-        select_from_any_length(as_rows(scores[:, :length]), *chunk[2:], "highest", Outputs(chosen, index_fill=-1))
+        select_from_any_length(
+            as_rows(scores[:, :length]), chunk[2], chunk[3], "highest", Outputs(chosen, index_fill=-1)
+        )
         del arguments, scores

@@ -37,7 +37,12 @@ def _add_heads(
     head, is_q = stacked_heads(place)
     row = token * SIZES[0] + head
     starts = tl.where(is_q, q_ptr + row * SIZES[2], grad_ptr + row * SIZES[3])
-    inside = (head < SIZES[0])[:, None] & (column[None, :] < tl.where(is_q, SIZES[2], SIZES[3])[:, None])
+    if SIZES[2] % 8 == 0 and SIZES[3] % 8 == 0:
+        # Newer compilers lose track of this in the choice, and would load one value at a time.
+        starts = tl.multiple_of(starts, 16)
+    inside = (head < SIZES[0])[:, None] & (
+        (column < SIZES[3])[None, :] | (is_q[:, None] & (column < SIZES[2])[None, :])
+    )
     right = tl.load(starts[:, None] + column[None, :], inside, other=0.0)
     return add_product(total, tl.load(factors, (slot >= 0)[:, None], other=0.0), right, PRECISION)
 

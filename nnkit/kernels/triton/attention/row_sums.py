@@ -65,7 +65,7 @@ def _add_rows(
 
 
 def _tile(width: int) -> Tile:
-    return Tile(16, min(max(power_of_two(width), 16), 512), 4 if width > 128 else 1)
+    return Tile(8 if width > 128 else 16, min(max(power_of_two(width), 16), 512), 2 if width > 128 else 1)
 
 
 def add_rows(rows: Tensor, ids: Tensor, sums: Tensor, shuffled: bool = False) -> None:

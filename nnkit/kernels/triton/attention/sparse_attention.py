@@ -66,13 +66,15 @@ def _attend(
 
 def tile_for(q: Tensor, values: int, operands: int) -> Tile:
     """Heads and keys for a step of a kernel that holds so many tensors like a token's queries."""
-    heads, rest = padded(q.shape[-2]), q.shape[-1] - values
+    device, heads, rest = hardware(q.device), padded(q.shape[-2]), q.shape[-1] - values
     size = (padded(values) + (rest and padded(rest))) * q.element_size()
     # Rows of that size, of heads and of keys, that fit in shared memory beside the smaller tiles.
-    room = (192 if hardware(q.device).large_shared_memory else 64) * 1024 // size
+    room = (216 if device.large_shared_memory and q.element_size() == 2 else 64) * 1024 // size
     rows = next((rows for rows in (64, 32) if rows <= heads and rows * operands + 64 <= room), 16)
-    keys = 64 if rows * operands + 128 <= room and q.element_size() == 2 else 32 if rows * operands + 64 <= room else 16
-    stages = max(min((room - rows * operands) // keys, 3), 1)
+    room -= rows * operands
+    keys = next((keys for keys in (64, 32) if keys < room and keys * q.element_size() <= 128), 16)
+    # At that size, backward has no registers left for a pipeline, and Blackwell's takes too much shared memory.
+    stages = 1 if rows * size >= 2**16 and (operands > 1 or not device.has_gluon) else max(min(room // keys, 3), 1)
     return Tile(rows, keys, 8 if rows * size >= 2**15 else 4, stages)
 
 

@@ -20,6 +20,8 @@ from nnkit.kernels.triton.partial_sums import sum_partials
 from nnkit.kernels.triton.product_tiles import add_product
 from nnkit.kernels.triton.tiles import cdiv
 
+_SHORT_RANGE = 256
+
 
 @jit_kernel(do_not_specialize=["ranges", "listed", "tokens", "length", "reach", "slots"])
 def _attend_backward(
@@ -107,28 +109,33 @@ def attend_backward(
     blocks, padded_heads = cdiv(heads, 64), cdiv(heads, 64 if fused else tile.rows) * (64 if fused else tile.rows)
     # Whole tiles. Hopper's kernel makes the listed keys' rows itself, for each 64 heads.
     reach, whole = cdiv(max_range, 64) * 64, cdiv(listed, 64) * 64
-    slots, own_rows = ranges.shape[-2] * reach + (0 if fused else whole), whole * (blocks if fused else 1)
-    size = slots * 2 * padded_heads + (own_rows + ranged_rows_per_token(ranges, max_range)) * (width + 16)
+    ranged = ranges.shape[-2] * reach
+    # There, a short range's rows cost less than a second pass over q and dO.
+    factored = ranged > 0 and not (fused and reach <= _SHORT_RANGE)
+    slots = (ranged if factored else 0) + (0 if fused else whole)
+    own_rows = (whole + (0 if factored else ranged)) * (blocks if fused else 1)
+    size = slots * 2 * padded_heads + (own_rows + factored * ranged_rows_per_token(ranges, max_range)) * (width + 16)
     totals, sink_parts = kv.new_zeros(kv.shape, dtype=torch.float32), lse.new_empty(lse.shape)
 
     per_token = (q, grad, out, lse, grad_q, sink_parts, indices, ranges)
     for (keys, sums), chunk in chunks((kv, totals), per_token, size * q.element_size()):
-        inputs, outputs, (own_indices, own_ranges) = chunk[:4], chunk[4:6], chunk[6:]
+        own_q, own_grad, *_, own_indices, own_ranges = chunk
         count, tokens = own_indices.shape[:2].numel(), own_indices.shape[1]
         factors = q.new_empty(count, slots, 2 * padded_heads)
         rows, ids = blank_rows(sums, count * own_rows, q.dtype)
         view = (own_ranges, ranges.shape[-2], own_indices, listed, tokens, length, scale, reach, slots)
-        arguments = (*inputs, keys, sinks, *outputs, factors, *view)
+        arguments = (*chunk[:4], keys, sinks, *chunk[4:6], factors, *view)
         if fused:
             hopper.backward(count, heads, *arguments, rows, ids)
         else:
             constants = (heads, width, value_dim, tile.rows, tile.columns)
             options = product_options(q, tile.warps, tile.stages)
             _attend_backward[(count * cdiv(heads, tile.rows),)](*arguments, *constants, **options)
-            listed_rows(*inputs[:2], factors, own_indices, length, rows, ids)
+            listed_rows(own_q, own_grad, factors, own_indices, length, rows, ids)
         add_rows(rows, ids, sums, shuffled=fused)
         del rows, ids
-        add_rows(*ranged_rows(*inputs[:2], factors, own_ranges, max_range, reach, sums), sums)
+        if factored:
+            add_rows(*ranged_rows(own_q, own_grad, factors, own_ranges, max_range, reach, sums), sums)
         del factors
     grad_kv.copy_(totals)
     sum_partials(sink_parts.view(-1, heads), grad_sinks)
