@@ -239,6 +239,7 @@ TABLES = {
     "host": Table([_host], r"/16x2048/"),
     "training": Table([_training, _parts], r",gpu/"),
     "patched": Table([_patched, _parts], r"x4x32x1/"),
+    "retrofit": Table([_networks]),
     "ablation": Table([_ablation], r"/400x\d+,gpu/"),
     "optimizers": Table([_optimizers], r",gpu,"),
 }
@@ -257,8 +258,8 @@ def write(found: Results, table: str, everything: bool = False) -> str:
         return ""
     blocks = [markdown(list(writer(rows))) for writer in writers]
     blocks.append("\n".join(line for name in averaged for line in _means(rows_of(found, table, True), name)))
-    if len({run["card"] for run in found.runs.values()}) > 1:
-        blocks.append(f"Measured on: {', '.join(sorted({card for row in rows for card in row.cards}))}.")
+    if (cards := {card for row in rows for card in row.cards}) != {next(iter(found.runs.values()))["card"]}:
+        blocks.append(f"Measured on: {', '.join(sorted(cards))}.")
     return "\n\n".join(filter(None, blocks))
 
 

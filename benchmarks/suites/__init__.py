@@ -23,6 +23,7 @@ NAMES = (
     "host",
     "training",
     "patched",
+    "retrofit",
     "ablation",
 )
 

@@ -165,3 +165,12 @@ def test_attention_is_checked_and_both_layers_run(device):
     assert step.facts["error_ppm"] < 10_000 and all(grad.any() for grad in grads)
     missing = [sum(grad is None for grad in step_of(name, layer, device)[1]) for name in ("nnkit", "transformers")]
     assert missing == [0, 6]
+
+
+@each_of(["retrofit --tokens 5 --width 36"], lambda each: each.tokens <= 5)
+def test_a_retrofitted_model_and_its_rival_run(workload):
+    pytest.importorskip("transformers")
+    for build in (workload.contenders["nnkit"], workload.rival):
+        step = build(workload, torch.device("cpu"))
+        (first,), (second,) = step(), step()
+        assert first.isfinite().all() and second.isfinite().all() and first.any()

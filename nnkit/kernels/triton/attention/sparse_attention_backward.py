@@ -136,6 +136,6 @@ def attend_backward(
         del rows, ids
         if factored:
             add_rows(*ranged_rows(own_q, own_grad, factors, own_ranges, max_range, reach, sums), sums)
-        del factors
+        del arguments, factors
     grad_kv.copy_(totals)
     sum_partials(sink_parts.view(-1, heads), grad_sinks)
