@@ -27,6 +27,7 @@ def check_engram_conv(
     document_ids: Tensor | None,
     history: Tensor | None,
     last_document: Tensor | None,
+    norm_eps: float,
 ) -> None:
     check_engram_gate(x, kv, weight_hidden, weight_embed, clamp_value, eps, mask)
     if x.ndim < 3:
@@ -35,6 +36,7 @@ def check_engram_conv(
     check.tensor("norm_weight", norm_weight, (streams, width), device=x.device)
     check.tensor("weight", weight, (streams, width, TAPS), device=x.device)
     check.integer("dilation", dilation)
+    check.number("norm_eps", norm_eps, open_low=True)
     if document_ids is not None:
         check.tensor("document_ids", document_ids, x.shape[:-2], dtypes=check.INDICES, device=x.device)
     if history is not None:
@@ -61,6 +63,7 @@ def engram_conv(
     document_ids: Tensor | None = None,
     history: Tensor | None = None,
     last_document: Tensor | None = None,
+    norm_eps: float = NORM_EPS,
 ) -> tuple[Tensor, Tensor | None]:
     """x + w + SiLU(conv(RMSNorm(w))) for x [..., S, n, d], in x's dtype; and the next history, if one came.
 
@@ -73,11 +76,11 @@ def engram_conv(
     """
     check_engram_conv(
         *(x, kv, weight_hidden, weight_embed, norm_weight, weight, dilation, clamp_value, eps),
-        *(mask, document_ids, history, last_document),
+        *(mask, document_ids, history, last_document, norm_eps),
     )
     wide = x.to(compute_dtype(x, kv))
     w = gated_values(wide, kv, weight_hidden, weight_embed, clamp_value, eps, mask)
-    normed = (w * rstd(w, NORM_EPS).unsqueeze(-1) * norm_weight).flatten(-2)
+    normed = (w * rstd(w, norm_eps).unsqueeze(-1) * norm_weight).flatten(-2)
     distances = [tap * dilation for tap in reversed(range(TAPS))]
     before = None if history is None else history.detach()
     earlier, after = look_back(normed, distances, 0, document_ids, before, last_document)

@@ -1,4 +1,4 @@
-"""Engram's gate with the short convolution, two passes in each direction. Only `Engram` calls it."""
+"""Engram's gate with the short convolution, two passes in each direction. It is not public."""
 
 from typing import Any
 
@@ -72,5 +72,5 @@ _tracked = differentiable(
 
 @op(eager.engram_conv, eager.check_engram_conv, limit=limit_of_streams)
 def engram_conv(backend: str, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-    out, next_history = _tracked(backend, *arguments, eager.NORM_EPS)
+    out, next_history = _tracked(backend, *arguments)
     return out, next_history.detach() if next_history.ndim > 1 else None
