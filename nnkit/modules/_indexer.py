@@ -78,7 +78,10 @@ class Indexer(Compressor):
 
 def _losses(q: Tensor, keys: Tensor, weights: Tensor, own_q: Tensor, kv: Tensor, lse: Tensor, chosen: Tensor) -> Tensor:
     """For each token, KL(the attention that its chosen entries got ‖ the softmax of their scores)."""
-    shares, scores = attention_shares(own_q, kv, chosen, lse), indexer_scores(q, keys, weights, chosen)
+    return _divergence(attention_shares(own_q, kv, chosen, lse), indexer_scores(q, keys, weights, chosen), chosen)
+
+
+def _divergence(shares: Tensor, scores: Tensor, chosen: Tensor) -> Tensor:
     limits = torch.finfo(scores.dtype)
     target = shares / shares.sum(-1, keepdim=True).clamp_min(limits.tiny)
     predicted = scores.where(chosen >= 0, limits.min / 2).log_softmax(-1)
