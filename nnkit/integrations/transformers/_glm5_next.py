@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers.models.glm5_next import modeling_glm5_next as original
 
 from nnkit.integrations.transformers._experts import Experts
-from nnkit.integrations.transformers._indexer import Indexer
+from nnkit.integrations.transformers._latent_attention import LatentAttention
 from nnkit.integrations.transformers._mhc import DecoderLayer, HyperConnection, as_keywords, layer_defaults, run_blocks
 from nnkit.integrations.transformers._moe import MoE, padding_for
-from nnkit.integrations.transformers._router import TopKRouter
+from nnkit.integrations.transformers._router import GroupedRouter
 from nnkit.integrations.transformers._swiglu import MLP
+from nnkit.integrations.transformers._token_indexer import Sequences, TokenIndexer
 
 _DEFAULTS = layer_defaults(original.Glm5NextTextDecoderLayer)
 # What the layer and its linear attention call the cache. The second pair is transformers 5.17's.
@@ -42,11 +45,8 @@ class Glm5NextTextHyperConnection(HyperConnection, original.Glm5NextTextHyperCon
     pass
 
 
-class Glm5NextTextTopkRouter(TopKRouter, original.Glm5NextTextTopkRouter):
-    @staticmethod
-    def _routing(module: Any) -> dict[str, Any]:
-        groups = {"num_groups": module.num_group, "top_groups": module.topk_group}
-        return {"scoring": "sigmoid", "normalize": module.norm_topk_prob, **groups}
+class Glm5NextTextTopkRouter(GroupedRouter, original.Glm5NextTextTopkRouter):
+    pass
 
 
 class Glm5NextTextMoE(MoE, original.Glm5NextTextMoE):
@@ -61,5 +61,33 @@ class Glm5NextTextMLP(MLP, original.Glm5NextTextMLP):
     _limit_name = "swiglu_limit"
 
 
-class Glm5NextTextIndexer(Indexer, original.Glm5NextTextIndexer):
-    pass
+class Glm5NextTextAttention(LatentAttention, original.Glm5NextTextAttention):
+    _defaults = layer_defaults(original.Glm5NextTextAttention)
+    _eager = staticmethod(original.eager_attention_forward)
+
+    def _outputs(self, y: Tensor, weights: Tensor | None, indices: Tensor) -> tuple[Tensor | None, ...]:
+        return y, weights, indices if self.next_skip_topk else None
+
+
+class Glm5NextTextIndexer(TokenIndexer, original.Glm5NextTextIndexer):
+    """A token's state is its key and a gate for each channel. Nothing is rotated."""
+
+    def _pooling(self) -> tuple[int, bool]:
+        return self.index_kpool, self.index_kpool_always_select_tail
+
+    def _prepare(self, x: Tensor, q: Tensor, keys: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+        return q, torch.cat([keys, F.linear(x, self.index_kpool_compress_gate)], -1)
+
+    def _pool(self, states: Tensor) -> Tensor:
+        keys, gates = states.chunk(2, -1)
+        shares = (gates.float() + self.index_kpool_compress_ape.float()).softmax(-2)
+        return (keys * shares.to(keys.dtype)).sum(-2)
+
+    def _remember(self, states: Tensor, sequences: Sequences) -> None:
+        cache, mask, size = sequences.cache, sequences.mask, self.index_kpool
+        if hasattr(original, "prepare_compression_groups"):
+            groups, tail = original.prepare_compression_groups(states, mask, size)
+            pooling = {"group_size": size, "tail": tail, "groups": groups}
+            cache.update_compressed_states(self._pool(groups), self.layer_idx, mask, states.shape[1], **pooling)
+        else:
+            cache.update_indexer(torch.cat([states, mask.unsqueeze(-1).to(states.dtype)], -1), self.layer_idx)

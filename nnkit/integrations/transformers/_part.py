@@ -3,8 +3,10 @@
 from types import MethodType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from nnkit._torch import only_calls_forward
 from nnkit.backend import _warn_once, get_backend
 
 
@@ -35,6 +37,19 @@ def _bound_forward(module: nn.Module) -> str | None:
 def has_foreign_forward(module: nn.Module) -> bool:
     name = _bound_forward(module)
     return name is not None and getattr(module, name) != MethodType(type(module).forward, module)
+
+
+def can_bypass(module: Any, kind: type[nn.Module], device: torch.device) -> bool:
+    """Whether its weight, read from outside, is all that a call of this `kind` of module would use."""
+    if type(module).forward is not kind.forward or has_foreign_forward(module) or not only_calls_forward(module):
+        return False
+    weight = module.weight
+    return type(weight) in (Tensor, nn.Parameter) and weight.device == device and getattr(module, "bias", None) is None
+
+
+def cache_in(keywords: dict[str, Any]) -> Any:
+    """By either of its names."""
+    return keywords.get("past_key_values") if keywords.get("cache") is None else keywords["cache"]
 
 
 def change_class(module: nn.Module, kind: type) -> None:

@@ -14,12 +14,12 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _FAMILIES = {
     f"transformers.models.{family}.modeling_{family}": f"nnkit.integrations.transformers._{family}"
-    for family in ("deepseek_v4", "glm5_next")
+    for family in ("deepseek_v32", "deepseek_v4", "glm5_next", "glm_moe_dsa")
 }
 
 
 def patch(model: Model) -> Model:
-    """Make a DeepSeek-V4 or GLM-5-next model use nnkit's mHC, router, experts and indexer top-k. Returns `model`.
+    """Make a DeepSeek-V3.2, DeepSeek-V4, GLM-5, GLM-5-next or Qwen4 model run on nnkit's ops. Returns `model`.
 
     It changes this instance alone, in place, and keeps its parameters, hooks, state dict and config. `model` may
     also be a module that holds such a model. A part that nnkit cannot run, such as FP8 experts, is left to
@@ -34,8 +34,8 @@ def patch(model: Model) -> Model:
     found = [module for module in model.modules() if isinstance(module, originals)]
     if not found:
         raise TypeError(
-            f"model: expected transformers' DeepSeek-V4 or GLM-5-next, or a module that holds one, got "
-            f'{type(model).__name__}. Other MoE models can call set_experts_implementation("nnkit")'
+            "model: expected transformers' Qwen4, GLM-5, DeepSeek-V3.2, DeepSeek-V4 or GLM-5-next, or a module that "
+            f'holds one, got {type(model).__name__}. Other MoE models can call set_experts_implementation("nnkit")'
         )
 
     for block in model.modules():

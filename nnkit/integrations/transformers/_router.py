@@ -61,3 +61,12 @@ class TopKRouter(Router):
 
     def forward(self, hidden_states: Tensor, *, real: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         return self._route(hidden_states, real, bias=self.e_score_correction_bias)
+
+
+class GroupedRouter(TopKRouter):
+    """DeepSeek-V3's: sigmoid scores, and a choice of groups before that of experts."""
+
+    @staticmethod
+    def _routing(module: Any) -> dict[str, Any]:
+        groups = {"num_groups": module.num_group, "top_groups": module.topk_group}
+        return {"scoring": "sigmoid", "normalize": module.norm_topk_prob, **groups}
