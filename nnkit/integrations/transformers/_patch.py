@@ -14,7 +14,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _FAMILIES = {
     f"transformers.models.{family}.modeling_{family}": f"nnkit.integrations.transformers._{family}"
-    for family in ("deepseek_v32", "deepseek_v4", "glm5_next", "glm_moe_dsa")
+    for family in ("deepseek_v32", "deepseek_v4", "glm5_next", "glm_moe_dsa", "qwen4_exp")
 }
 
 
