@@ -84,7 +84,7 @@ def randomized(model):
             tensor.copy_(torch.rand(len(tensor), model.config.n_routed_experts).topk(tensor.shape[1]).indices)
         elif tensor.ndim > 1:
             tensor.normal_(std=1.0 if "embed_tokens" in name else tensor.shape[-1] ** -0.5)
-        else:
+        elif tensor.is_floating_point():
             tensor.add_(0.2 * torch.randn_like(tensor))
     return model
 

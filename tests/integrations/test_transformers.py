@@ -15,7 +15,7 @@ patch = nnkit.integrations.transformers.patch
 RECORDED = {"output_hidden_states": True, "output_attentions": True, "output_router_logits": True}
 CALLS = {
     "deepseek_v4": {"mhc_stack": 2, "mhc_head": 1, "moe_topk_gate": 2, "moe_experts": 2, "silu_and_mul": 2, "topk": 1},
-    "glm5_next": {"mhc_stack": 3, "moe_topk_gate": 1, "moe_experts": 1, "silu_and_mul": 3, "topk": 1},
+    "glm5_next": {"mhc_stack": 3, "moe_topk_gate": 1, "moe_experts": 1, "silu_and_mul": 3, "indexer_topk": 1},
 }
 ONE_LAYER = {
     "deepseek_v4": {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["hash_moe"]},
@@ -53,7 +53,8 @@ def indexer_of(model):
 def assert_same_step(ours, theirs, ids, **arguments):
     (output, grads), (expected, expected_grads) = (train_step(model, ids, **arguments) for model in (ours, theirs))
     assert_close(dict(output), dict(expected))
-    assert_close(grads, expected_grads)
+    # transformers never trains the indexer.
+    assert_close({name: grad for name, grad in grads.items() if ".indexer." not in name}, expected_grads)
     return output
 
 
@@ -69,7 +70,7 @@ def test_the_kernels_run_and_agree(family, triton_backend, device, calls):
     """One layer and few tokens, for the interpreter's sake."""
     model = randomized(FAMILIES[family](num_hidden_layers=1, **ONE_LAYER[family])).to(device)
     assert_same_step(patch(copy.deepcopy(model)), model, tokens(device, batch=1, length=8))
-    assert calls == dict.fromkeys(CALLS[family], 1)
+    assert calls == dict.fromkeys(CALLS[family], 1) | ({"sparse_attention": 1} if family == "glm5_next" else {})
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ def test_bfloat16_is_as_close_to_float32_as_unpatched(pair, device, autocast):
             output = model.train()(input_ids=ids, labels=ids, use_cache=False, output_hidden_states=True)
         output.loss.backward()
         grads = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
-        assert grads.keys() == true_grads.keys()
+        assert {name for name in grads if ".indexer." not in name} == true_grads.keys()
         # Medians, because rounding sends a few tokens of either model to other experts.
         relative = [(grads[name] - grad).norm() / grad.norm().clamp_min(1e-6) for name, grad in true_grads.items()]
         errors.append(((output.logits - truth.logits).abs().median(), torch.stack(relative).median()))
@@ -199,7 +200,7 @@ def test_images_reach_a_patched_glm(device, calls):
     ids[0, 3] = ours.config.image_token_id
     image = {"pixel_values": torch.randn(4, 24, device=device), "image_grid_thw": ids.new_tensor([[1, 2, 2]])}
     assert_close(ours(input_ids=ids, **image).logits, theirs(input_ids=ids, **image).logits)
-    assert calls == CALLS["glm5_next"]
+    assert calls == CALLS["glm5_next"] | {"sparse_attention": 2}
 
 
 def test_hash_routing_without_ids_says_so():
