@@ -26,8 +26,8 @@ def tensor(
 ) -> None:
     """Check a dense tensor.
 
-    In `shape`, an int is an exact size, a string is any positive size, and a leading `...` is any
-    number of dimensions of any size.
+    In `shape`, an int is an exact size, a string is any positive size, or with a "?" at its end any size. A leading
+    `...` is any number of dimensions of any size.
     """
     if not isinstance(value, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
@@ -38,9 +38,8 @@ def tensor(
     if device is not None and value.device != device:
         raise ValueError(f"{name}: expected a tensor on {device}, got one on {value.device}")
     if not _fits(value.shape, shape):
-        expected = ", ".join(
-            "..." if size is ... else f"{size} ≥ 1" if isinstance(size, str) else str(size) for size in shape
-        )
+        words = ("..." if size is ... else f"{size} ≥ 1" if isinstance(size, str) else str(size) for size in shape)
+        expected = ", ".join(words).replace("? ≥ 1", "")
         raise ValueError(f"{name}: expected shape [{expected}], got {list(value.shape)}")
 
 
@@ -56,7 +55,8 @@ def _fits(actual: Sequence[int], pattern: Sequence[int | str | EllipsisType]) ->
     if len(actual) < count - 1 if first else len(actual) != count:
         return False
     for back in range(first - count, 0):
-        if actual[back] < 1 if isinstance(pattern[back], str) else actual[back] != pattern[back]:
+        size, wanted = actual[back], pattern[back]
+        if not wanted.endswith("?") and size < 1 if isinstance(wanted, str) else size != wanted:
             return False
     return True
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import nnkit
 from tests.cases import CASES
 from tests.cases.case import Maker
-from tests.harness import assert_matches_definition, assert_same_bits, dissimilarity, run
+from tests.harness import assert_matches_definition, assert_same_bits, dissimilarity, in_float64, run
 
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 
@@ -48,6 +48,27 @@ def test_a_dominant_sink_and_huge_scores(sink, scale, kernel_backend, device):
     wide = {name: arguments[name].double() for name in ("q", "kv")} | {"sinks": (arguments["sinks"] + sink).double()}
     for ours, exact in zip(actual.tensors, run(CASE, CASE.definition, arguments | wide).tensors, strict=True):
         torch.testing.assert_close(ours.double(), exact, rtol=0, atol=2e-4 * exact.abs().max().item() + 1e-30)
+
+
+@pytest.mark.parametrize(
+    ("op", "sizes", "size"),
+    [
+        ("sparse_attention", {"heads": 17, "head_dim": 512}, 2e-4),
+        ("sparse_attention", {"heads": 3, "head_dim": 512}, 2e-4),
+        ("indexer_scores", {"heads": 64, "head_dim": 128}, 2e-5),
+    ],
+)
+def test_a_small_gradient_survives_float16(op, sizes, size, triton_backend, device):
+    case = CASES[op]
+    arguments = case.inputs(Maker((2,), torch.float16, device), **sizes, keys=300, listed=256)
+    arguments["indices"] = torch.arange(256, device=device).expand(2, -1)
+    results, upstream = [], None
+    for function, each in [(case.op, arguments), (case.definition, arguments), (case.definition, in_float64(arguments))]:
+        out = function(**each | {"q": (q := each["q"].clone().requires_grad_())})
+        upstream = size * torch.randn_like(out) if upstream is None else upstream
+        results += torch.autograd.grad(out, q, upstream.to(out.dtype))
+    ours, eager = ((each - results[2]).norm() for each in results[:2])
+    assert ours < 2 * eager
 
 
 def test_keys_that_nothing_lists_may_be_nan(backend, device):

@@ -17,18 +17,13 @@ def check_queries_and_keys(q: Tensor, name: str, keys: Tensor) -> None:
     check.tensor("q", q, (..., "heads", "head_dim"))
     if q.ndim < 3:
         raise ValueError(f"q: expected shape [..., tokens, heads, head_dim], got {list(q.shape)}")
-    check.tensor(name, keys, (*q.shape[:-3], any_size(keys, -2), q.shape[-1]), device=q.device)
+    check.tensor(name, keys, (*q.shape[:-3], "keys?", q.shape[-1]), device=q.device)
     if math.prod(keys.shape[:-1]) > MAX_KEYS:
         raise ValueError(f"{name}: expected at most {MAX_KEYS} keys, got shape {list(keys.shape)}")
 
 
 def check_indices(indices: Tensor, q: Tensor) -> None:
-    check.tensor("indices", indices, (*q.shape[:-2], any_size(indices, -1)), dtypes=check.INDICES, device=q.device)
-
-
-def any_size(tensor: Tensor, dim: int) -> int:
-    """For a shape's pattern: the size that the tensor has there, which may be 0."""
-    return tensor.shape[dim] if isinstance(tensor, Tensor) and tensor.ndim >= -dim else 0
+    check.tensor("indices", indices, (*q.shape[:-2], "listed?"), dtypes=check.INDICES, device=q.device)
 
 
 def rows_at(rows: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:

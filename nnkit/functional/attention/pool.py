@@ -6,14 +6,14 @@ from torch import Tensor
 
 from nnkit import _checks as check
 from nnkit._precision import compute_dtype
-from nnkit.functional.attention.keys import any_size, rows_at
+from nnkit.functional.attention.keys import rows_at
 
 
 def check_pool(values: Tensor, gates: Tensor, bias: Tensor, spans: Tensor, blocks: int) -> None:
-    check.tensor("values", values, (..., any_size(values, -2), "width"))
+    check.tensor("values", values, (..., "tokens?", "width"))
     check.tensor("gates", gates, values.shape, device=values.device)
     check.tensor("bias", bias, ("ratio", values.shape[-1]), device=values.device)
-    entries = (*values.shape[:-2], any_size(spans, -2), 2)
+    entries = (*values.shape[:-2], "entries?", 2)
     check.tensor("spans", spans, entries, dtypes=check.INDICES, device=values.device)
     check.integer("blocks", blocks)
     if values.shape[-1] % blocks:

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from nnkit import _checks as check
 from nnkit._precision import compute_dtype, rstd
-from nnkit.functional.attention.keys import any_size
 
 
 def check_rotate(x: Tensor, turns: Tensor, eps: float | None, inverse: bool) -> None:
     check.tensor("x", x, (..., "heads", "head_dim"))
-    pairs = min(any_size(turns, -1), x.shape[-1] // 2)
-    check.tensor("turns", turns, (*x.shape[:-2], 2, pairs), dtypes=check.WIDE_FLOATS, device=x.device)
+    check.tensor("turns", turns, (*x.shape[:-2], 2, "pairs?"), dtypes=check.WIDE_FLOATS, device=x.device)
+    if 2 * turns.shape[-1] > x.shape[-1]:
+        raise ValueError(f"turns: expected at most {x.shape[-1] // 2} pairs, got shape {list(turns.shape)}")
     if x.shape[-1] % 2:
         raise ValueError(f"x: expected an even head_dim, got shape {list(x.shape)}")
     if eps is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nnkit import _checks as check
 from nnkit._precision import as_operands, compute_dtype, no_autocast
-from nnkit.functional.attention.keys import any_size, check_indices, check_queries_and_keys, rows_at
+from nnkit.functional.attention.keys import check_indices, check_queries_and_keys, rows_at
 
 MAX_RANGES = 2
 
@@ -30,7 +30,7 @@ def check_sparse_attention(
     if sinks is not None:
         check.tensor("sinks", sinks, q.shape[-2:-1], device=q.device)
     if ranges is not None:
-        check.tensor("ranges", ranges, (*q.shape[:-2], any_size(ranges, -2), 2), dtypes=check.INDICES, device=q.device)
+        check.tensor("ranges", ranges, (*q.shape[:-2], "ranges?", 2), dtypes=check.INDICES, device=q.device)
         if ranges.shape[-2] > MAX_RANGES:
             raise ValueError(f"ranges: expected at most {MAX_RANGES} for a token, got shape {list(ranges.shape)}")
         if max_range is None:

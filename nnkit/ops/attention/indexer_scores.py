@@ -1,4 +1,4 @@
-"""The indexer's scores of its chosen keys. Only `CompressedAttention` calls it."""
+"""The indexer's scores of its chosen keys. Only attention layers call it."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""The compressor's pooling, in one pass each way. Only `CompressedAttention` calls it."""
+"""The compressor's pooling, in one pass each way. Only attention layers call it."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""The attention that each listed key got. Only `CompressedAttention` calls it."""
+"""The attention that each listed key got. Only attention layers call it."""
 
 from torch import Tensor
 

@@ -16,7 +16,7 @@ from nnkit.kernels.triton.attention.hopper_layouts import (
     publish,
     side_by_side,
 )
-from nnkit.kernels.triton.attention.keys import LOG2_E, first_slot, open_view, ranged_tiles, stacked_heads, tile_keys
+from nnkit.kernels.triton.attention.keys import LOG2_E, factor_gain, first_slot, open_view, ranged_tiles, stacked_heads, tile_keys
 from nnkit.kernels.triton.launch import jit_kernel
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -49,7 +49,7 @@ def _find_factors(memory: gl.tuple, offset: gl.tensor, scale: float, view: gl.tu
     both = warpgroup_mma_wait(0, (pending,)) * scale - offset[:, None]
     exponent, slope = gl.split(gl.permute(gl.reshape(both, (8, 2, 8, 64)), (0, 2, 3, 1)))
     # A missing key is zeros and its factors are never read, so its share need only be finite.
-    shares = gl.exp2(gl.where(exponent > 0, 0.0, exponent * LOG2_E))
+    shares = gl.exp2(gl.where(exponent > 0, 0.0, exponent * LOG2_E)) * factor_gain(factors.dtype)
     narrow = (shares * slope).to(factors.dtype)
     grad_scores.store(gl.reshape(narrow, (64, 64)))
     factors.store(gl.reshape(gl.permute(gl.join(narrow, shares.to(factors.dtype)), (0, 3, 1, 2)), (128, 64)))
@@ -105,6 +105,7 @@ def _attend_backward_on_hopper(
     HEADS: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = q_ptr.dtype.element_ty
+    UNDO: gl.constexpr = 1 / factor_gain(DTYPE)
     BLOCKS: gl.constexpr = (HEADS + 63) // 64
     token, first_head = (gl.program_id(0) // BLOCKS).to(gl.int64), gl.program_id(0) % BLOCKS * 64
     first_key = token // tokens * length
@@ -159,7 +160,7 @@ def _attend_backward_on_hopper(
         barrier()
         _gather(keys, kv_ptr, key)
         for quarter in gl.static_range(4):
-            narrow = warpgroup_mma_wait(1 if quarter < 3 else 0, (rows,)).to(DTYPE)
+            narrow = (warpgroup_mma_wait(1 if quarter < 3 else 0, (rows,)) * UNDO).to(DTYPE)
             _store_shuffled(rows_ptr + first_row * 512 + quarter * 128, narrow)
             rows = later
             if quarter < 2:
@@ -176,5 +177,5 @@ def _attend_backward_on_hopper(
     grad_scores._keep_alive()
 
     pointers = grad_q_ptr + row[:, None] * 512 + gl.arange(0, 256, COPIED_COLUMNS)[None, :]
-    gl.store(pointers, gl.convert_layout(low.to(DTYPE), COPYING), exists)
-    gl.store(pointers + 256, gl.convert_layout(high.to(DTYPE), COPYING), exists)
+    gl.store(pointers, gl.convert_layout((low * UNDO).to(DTYPE), COPYING), exists)
+    gl.store(pointers + 256, gl.convert_layout((high * UNDO).to(DTYPE), COPYING), exists)

@@ -47,17 +47,18 @@ def _indexer_scores_backward(
         slot = tile * KEYS + tl.arange(0, KEYS)
         key = listed_keys(indices_ptr, slot, listed, length)
         source, present = part_at(keys_ptr + first_key * WIDTH, key, WIDTH, WIDTH)
-        keys, grad = tl.load(source, present, other=0.0), load(grad_ptr + token * listed + slot, slot < listed) * scale
+        keys, grad = tl.load(source, present, other=0.0), load(grad_ptr + token * listed + slot, slot < listed)
         scores = products((q,), (keys,), PRECISION)
         passed = tl.where(scores > 0, grad[None, :], 0.0)
         grad_weights += tl.sum(passed * scores, 1)
+        # Scaled only after the products, or a small gradient would vanish in float16.
         grad_scores = narrow(passed * weights[:, None], q.dtype)
         grad_q = add_product(grad_q, grad_scores, keys, PRECISION)
         rows = add_product(tl.zeros(keys.shape, tl.float32), tl.trans(grad_scores), q, PRECISION)
-        store(part_at(rows_ptr + first_row * WIDTH, slot, WIDTH, WIDTH)[0], rows, present)
+        store(part_at(rows_ptr + first_row * WIDTH, slot, WIDTH, WIDTH)[0], rows * scale, present)
         tl.store(ids_ptr + first_row + slot, first_key + key, key >= 0)
-    store(part_at(grad_q_ptr, row, WIDTH, WIDTH)[0], grad_q, mask)
-    store(grad_weights_ptr + row, grad_weights, row >= 0)
+    store(part_at(grad_q_ptr, row, WIDTH, WIDTH)[0], grad_q * scale, mask)
+    store(grad_weights_ptr + row, grad_weights * scale, row >= 0)
 
 
 def indexer_scores_forward(q: Tensor, keys: Tensor, weights: Tensor, indices: Tensor, out: Tensor) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.attention.keys import listed_keys, stacked_heads
+from nnkit.kernels.triton.attention.keys import factor_gain, listed_keys, stacked_heads
 from nnkit.kernels.triton.attention.parts import padded, product_options
 from nnkit.kernels.triton.attention.row_sums import blank_rows
 from nnkit.kernels.triton.device import loop_bound, store
@@ -81,6 +81,7 @@ def _listed_rows(
         slot, row = tl.where(key >= 0, slots - whole + place, -1), token * whole + place
         for start in range(0, SIZES[1], DEPTH):
             total = _add_heads(total, sources, token, slot, start + tl.arange(0, DEPTH), column, SIZES, PRECISION)
+        total *= 1 / factor_gain(q_ptr.dtype.element_ty)
         inside = (key >= 0)[:, None] & (column < SIZES[2])[None, :]
         store(rows_ptr + row[:, None] * SIZES[2] + column[None, :], total, inside)
         tl.store(ids_ptr + row, token // tokens * length + key, key >= 0)
@@ -129,6 +130,7 @@ def _ranged_rows(
             slot, token = tl.where((key >= begin) & (key < end), which * reach + key - begin, -1), step // STEPS
             place = step % STEPS * DEPTH + tl.arange(0, DEPTH)
             total = _add_heads(total, sources, first_token + token, slot, place, column, SIZES, PRECISION)
+        total *= 1 / factor_gain(q_ptr.dtype.element_ty)
         tl.store(rows_ptr + row[:, None] * SIZES[2] + column[None, :], total, (column < SIZES[2])[None, :])
         tl.store(ids_ptr + row, sequence * length + key, key < length)
 

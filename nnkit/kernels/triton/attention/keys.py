@@ -12,6 +12,12 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e38)
 
 
+@triton.constexpr_function
+def factor_gain(dtype: tl.dtype) -> float:
+    """What dS and P are multiplied by while they are in this dtype. In float16, a small gradient's dS would vanish."""
+    return 32.0 if dtype == tl.float16 else 1.0
+
+
 @triton.jit
 def _range(ranges_ptr: tl.tensor, token: tl.tensor, ranges: int, which: int, KEYS: tl.constexpr) -> tl.tuple:
     bounds = ranges_ptr + (token * ranges + which) * 2

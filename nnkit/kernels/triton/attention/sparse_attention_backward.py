@@ -10,7 +10,7 @@ from torch import Tensor
 import triton.language as tl
 from nnkit.kernels.triton.attention import hopper
 from nnkit.kernels.triton.attention.key_rows import listed_rows, ranged_rows, ranged_rows_per_token
-from nnkit.kernels.triton.attention.keys import LOG2_E, first_slot, last_listed, open_view, ranged_tiles, tile_keys
+from nnkit.kernels.triton.attention.keys import LOG2_E, factor_gain, first_slot, last_listed, open_view, ranged_tiles, tile_keys
 from nnkit.kernels.triton.attention.parts import load_parts, own_heads, part_at, product_options, products
 from nnkit.kernels.triton.attention.row_sums import add_rows, blank_rows, chunks
 from nnkit.kernels.triton.attention.sparse_attention import tile_for
@@ -73,7 +73,7 @@ def _attend_backward(
         exponent = (
             products(load_parts(q_ptr, row, WIDTH, VALUES) if IS_LARGE else q, keys, PRECISION) * scale - lse[:, None]
         ) * LOG2_E
-        shares = tl.exp2(tl.where(exponent > 0, 0.0, exponent))
+        shares = tl.exp2(tl.where(exponent > 0, 0.0, exponent)) * factor_gain(DTYPE)
         slopes = products(load_parts(grad_ptr, row, VALUES, VALUES) if IS_LARGE else grad, keys, PRECISION)
         grad_scores = narrow(shares * scale * (slopes - mean[:, None]), DTYPE)
         slot = token * slots + first_slot(view, tile, ranges, reach, KEYS) + tl.arange(0, KEYS)
@@ -86,7 +86,7 @@ def _attend_backward(
         totals = added
     for i in tl.static_range(len(totals)):
         target, inside = part_at(grad_q_ptr + i * VALUES, row, WIDTH, WIDTH - VALUES if i else VALUES)
-        store(target, totals[i], inside)
+        store(target, totals[i] * (1 / factor_gain(DTYPE)), inside)
 
 
 def attend_backward(
