@@ -16,10 +16,10 @@ from nnkit._shards import from_local, is_distributed
 from nnkit.distributed._experts import sharded_class
 from nnkit.distributed._table import ShardedTable
 from nnkit.distributed._units import is_callable, plan_units
+from nnkit.modules._attention_steps import AttentionSteps
 from nnkit.modules._balanced import Balanced
 from nnkit.modules._engram_table import EngramTable
 from nnkit.modules._roles import HoldsMixing, LikeExperts
-from nnkit.modules.attention import CompressedAttention
 from nnkit.modules.engram import Engram
 from nnkit.modules.moe import Experts
 
@@ -75,7 +75,7 @@ def shard(
                 (kept if sublayer in unconverted else named).append(sublayer)
     # So does attention with its sinks, biases and norms. Each of its projections is a unit.
     for layer in model.modules():
-        if isinstance(layer, CompressedAttention):
+        if isinstance(layer, AttentionSteps):
             kept.append(layer)
             for projection in layer._projections():
                 (kept if projection in unconverted else named).append(projection)

@@ -44,8 +44,13 @@ class Compressor(Layer):
             spans = spans + pending.shape[-2]
             pending = torch.cat([pending.to(values.dtype), torch.cat([values, gates], -1)], -2)
             values, gates = pending.chunk(2, -1)
-        entries = self.kv_norm(pool(values, gates, self.position_bias, spans, self.blocks))
-        return rotate(entries.unsqueeze(-2), turns).squeeze(-2), pending
+        return compress(self, values, gates, spans, turns), pending
 
     def extra_repr(self) -> str:
         return f"ratio={self.ratio}, head_dim={self.head_dim}"
+
+
+def compress(part: Any, values: Tensor, gates: Tensor, spans: Tensor, turns: Tensor) -> Tensor:
+    """The entries that a compressor, ours or transformers', makes of its projections."""
+    entries = part.kv_norm(pool(values, gates, part.position_bias, spans, values.shape[-1] // part.head_dim))
+    return rotate(entries.unsqueeze(-2), turns).squeeze(-2)

@@ -64,16 +64,31 @@ class Indexer(Compressor):
         # Its loss must not move the rest of the model.
         x, latent = x.detach(), latent.detach()
         keys, pending = super().forward(x, spans, turns, pending)
-        q = rotate(self.q_b_proj(latent).unflatten(-1, (self.num_heads, self.head_dim)), own_turns)
-        return Scoring(q, keys, self.scorer["weights_proj"](x)), pending
+        return score(self, x, latent, own_turns, keys), pending
 
-    def learn(
-        self, out: Tensor, scoring: Scoring, attended: Attended, chosen: Tensor | None, visible: Tensor, live: Tensor
-    ) -> Tensor:
-        """`out`, whose backward also trains the indexer on the `chosen` entries, or without them on all `visible`."""
-        losses = _dense_losses(scoring, attended, visible) if chosen is None else _losses(*scoring, *attended, chosen)
-        self.loss.copy_(losses.detach().sum() / live.sum().clamp_min(1))
-        return _WithLosses.apply(out, losses)
+
+def score(indexer: Any, x: Tensor, latent: Tensor, turns: Tensor, keys: Tensor) -> Scoring:
+    """What an indexer, ours or transformers', chooses among its `keys` by."""
+    q = rotate(indexer.q_b_proj(latent).unflatten(-1, (indexer.num_heads, indexer.head_dim)), turns)
+    return Scoring(q, keys, indexer.scorer.weights_proj(x))
+
+
+def learn(
+    out: Tensor,
+    scoring: Scoring,
+    attended: Attended,
+    chosen: Tensor | None,
+    visible: Tensor,
+    live: Tensor,
+    mean: Tensor,
+) -> Tensor:
+    """`out`, whose backward also trains the indexer on the `chosen` entries, or without them on all `visible`.
+
+    The `live` tokens' mean loss is written to `mean`.
+    """
+    losses = _dense_losses(scoring, attended, visible) if chosen is None else _losses(*scoring, *attended, chosen)
+    mean.copy_(losses.detach().sum() / live.sum().clamp_min(1))
+    return _WithLosses.apply(out, losses)
 
 
 def _losses(q: Tensor, keys: Tensor, weights: Tensor, own_q: Tensor, kv: Tensor, lse: Tensor, chosen: Tensor) -> Tensor:

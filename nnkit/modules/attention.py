@@ -6,26 +6,24 @@ import torch
 from torch import Tensor, nn
 
 from nnkit import _checks as check
-from nnkit import ops
-from nnkit._autograd import needs_grad
 from nnkit._precision import at_least_float32, compute_dtype, product_dtype
 from nnkit.functional.attention import layout
 from nnkit.functional.attention.keys import any_size
 from nnkit.functional.attention.rotate import frequencies, turns_at
 from nnkit.modules import attention_cache as caching
 from nnkit.modules._attention_config import settings_from_config
+from nnkit.modules._attention_steps import AttentionSteps, Entries
 from nnkit.modules._compressor import INDEXED_RATIO, Compressor
-from nnkit.modules._indexer import Attended, Indexer
+from nnkit.modules._indexer import Indexer
 from nnkit.modules._layer import Layer
 from nnkit.modules._norm import RMSNorm
 from nnkit.modules._projection import GroupedProjection, Projection
 from nnkit.modules.attention_cache import AttentionCache
-from nnkit.ops.attention.rotate import rotate
 
 _PLAIN_BASE, _COMPRESSED_BASE = 10_000.0, 160_000.0
 
 
-class CompressedAttention(Layer):
+class CompressedAttention(AttentionSteps, Layer):
     """Causal attention over x [..., S, hidden_size], with one head of keys that are also the values.
 
     A token sees the last `window` tokens, and an entry for each whole block of `ratio` tokens. At ratio 4 an indexer
@@ -115,10 +113,6 @@ class CompressedAttention(Layer):
             if isinstance(part, Layer):
                 Layer.reset_parameters(part)
 
-    def _projections(self) -> list[nn.Module]:
-        """The parts that may have 16 bits, be they wrapped or replaced."""
-        return [part for name, part in self.named_modules() if name.endswith("_proj")]
-
     @property
     def indexer(self) -> Any:
         """The part that chooses the entries, or None. Freezing it stops its loss."""
@@ -160,14 +154,14 @@ class CompressedAttention(Layer):
             if given is not None:
                 check.tensor(name, given, x.shape[:-1], dtypes=dtypes, device=x.device)
         if mask is None:
-            return self._attend(x, x.new_ones(x.shape[:-1], dtype=torch.bool), document_ids, cache)
+            return self._run(x, x.new_ones(x.shape[:-1], dtype=torch.bool), document_ids, cache)
         # With the padding moved to the end, windows and blocks are runs of rows.
         order = (~mask).argsort(stable=True)
         x, live = layout.rows_of(x.where(mask.unsqueeze(-1), 0), order), mask.gather(-1, order)
-        out = self._attend(x, live, None if document_ids is None else document_ids.gather(-1, order), cache)
+        out = self._run(x, live, None if document_ids is None else document_ids.gather(-1, order), cache)
         return layout.rows_of(out, order.argsort()).where(mask.unsqueeze(-1), 0)
 
-    def _attend(self, x: Tensor, live: Tensor, document_ids: Tensor | None, cache: AttentionCache | None) -> Tensor:
+    def _run(self, x: Tensor, live: Tensor, document_ids: Tensor | None, cache: AttentionCache | None) -> Tensor:
         length, tokens = x.shape[-2], live.sum(-1)
         if cache is None:
             earlier = first_position = torch.zeros_like(tokens)
@@ -179,10 +173,8 @@ class CompressedAttention(Layer):
         speeds = frequencies(*rope, compute_dtype(x), x.device)
         turns = turns_at(positions, speeds)
 
-        latent = self.q_a_norm(self.q_a_proj(x))
-        q = rotate(self.q_b_proj(latent).unflatten(-1, (self.num_heads, self.head_dim)), turns, self.eps)
-        keys = rotate(self.kv_norm(self.kv_proj(x)).unsqueeze(-2), turns).squeeze(-2)
-        entries, chosen, scoring, pending = keys[..., :0, :], None, None, [None, None]
+        latent, q, keys = self._project(x, turns, self.eps)
+        entries, scoring, pending = keys[..., :0, :], None, [None, None]
         if self.ratio is not None:
             most = (length if cache is None else length + self.ratio - 1) // self.ratio
             blocks = layout.find_blocks(positions, live, self.ratio, most, earlier)
@@ -199,23 +191,19 @@ class CompressedAttention(Layer):
             kv = caching.with_keys(caching.with_entries(cache.keys, entries, earlier, count), keys, self.window)
             if scoring is not None:
                 scoring = scoring._replace(keys=caching.with_entries(cache.index_keys, scoring.keys, earlier, count))
-        ranges, max_range = [layout.windows(positions, live, self.window, first_row)], self.window
-        if scoring is not None and not self.dense:
-            begin, end = blocks.visible.unbind(-1)
-            chosen = ops.indexer_topk(*scoring, self.index_topk, begin=begin, end=end)
-        elif self.ratio is not None:
-            ranges, max_range = [*ranges, blocks.visible], max(self.window, count)
-        heads, lse = ops.sparse_attention(
-            q, kv, chosen, self.sinks, ranges=torch.stack(ranges, -2), max_range=max_range, return_lse=True
-        )
-
-        out = self.o_b_proj(self.o_a_proj(rotate(heads, turns, inverse=True).flatten(-2)))
-        if scoring is not None and needs_grad(*scoring):
-            out = self.indexer.learn(out, scoring, Attended(q, kv, lse), chosen, blocks.visible, live)
+        topk = None if self.dense else self.index_topk
+        seen = None if self.ratio is None else Entries(count, blocks.visible, scoring, topk)
+        out = self._attend(q, kv, turns, positions, live, self.window, first_row, seen)
         if cache is not None:
             made = None if self.ratio is None else blocks.visible[..., 1]
             caching.advance(cache, kv, pending, made, positions, document_ids, tokens)
         return out
+
+    def _output(self, heads: Tensor) -> Tensor:
+        return self.o_b_proj(self.o_a_proj(heads.flatten(-2)))
+
+    def _loss_record(self) -> Tensor:
+        return self.indexer.loss
 
     def extra_repr(self) -> str:
         names = ["hidden_size", "num_heads", "ratio", "head_dim", "rope_dim", "window", "rope_base", "yarn_factor"]
