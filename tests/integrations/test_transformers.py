@@ -53,7 +53,8 @@ def indexer_of(model):
 def assert_same_step(ours, theirs, ids, **arguments):
     (output, grads), (expected, expected_grads) = (train_step(model, ids, **arguments) for model in (ours, theirs))
     assert_close(dict(output), dict(expected))
-    assert_close(grads, expected_grads)
+    # transformers never trains the indexer.
+    assert_close({name: grad for name, grad in grads.items() if ".indexer." not in name}, expected_grads)
     return output
 
 
@@ -69,7 +70,10 @@ def test_the_kernels_run_and_agree(family, triton_backend, device, calls):
     """One layer and few tokens, for the interpreter's sake."""
     model = randomized(FAMILIES[family](num_hidden_layers=1, **ONE_LAYER[family])).to(device)
     assert_same_step(patch(copy.deepcopy(model)), model, tokens(device, batch=1, length=8))
-    assert calls == dict.fromkeys(CALLS[family], 1)
+    expected = dict.fromkeys(CALLS[family], 1)
+    if family == "deepseek_v4":
+        expected |= {"indexer_topk": expected.pop("topk"), "sparse_attention": 1}
+    assert calls == expected
 
 
 @pytest.mark.parametrize(
@@ -120,7 +124,7 @@ def test_bfloat16_is_as_close_to_float32_as_unpatched(pair, device, autocast):
             output = model.train()(input_ids=ids, labels=ids, use_cache=False, output_hidden_states=True)
         output.loss.backward()
         grads = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
-        assert grads.keys() == true_grads.keys()
+        assert {name for name in grads if ".indexer." not in name} == true_grads.keys()
         # Medians, because rounding sends a few tokens of either model to other experts.
         relative = [(grads[name] - grad).norm() / grad.norm().clamp_min(1e-6) for name, grad in true_grads.items()]
         errors.append(((output.logits - truth.logits).abs().median(), torch.stack(relative).median()))

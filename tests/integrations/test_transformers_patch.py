@@ -175,7 +175,7 @@ def test_an_offloaded_model_runs_on_nnkit(monkeypatch):
         offload(model.get_submodule(name))
     assert patched_in(patch(model)) == names
     assert_close(logits(model, ids), expected)
-    for op in ("mhc_coefficients", "mhc_post", "mhc_head", "moe_topk_gate", "moe_experts", "topk"):
+    for op in ("mhc_coefficients", "mhc_post", "mhc_head", "moe_topk_gate", "moe_experts", "indexer_topk"):
         with monkeypatch.context() as changes, pytest.raises(ZeroDivisionError):
             changes.setattr(nnkit.ops, op, lambda *_, **__: 1 / 0)
             logits(model, ids)

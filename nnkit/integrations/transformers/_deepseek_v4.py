@@ -8,7 +8,7 @@ from transformers.activations import SqrtSoftplusActivation
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as original
 
 from nnkit import ops
-from nnkit._precision import no_autocast
+from nnkit._precision import at_least_float32, no_autocast
 from nnkit.integrations.transformers._experts import Experts
 from nnkit.integrations.transformers._hash_router import HashRouter
 from nnkit.integrations.transformers._indexer import Indexer
@@ -24,10 +24,16 @@ from nnkit.integrations.transformers._moe import MoE, padding_for
 from nnkit.integrations.transformers._part import Part
 from nnkit.integrations.transformers._router import TopKRouter
 from nnkit.integrations.transformers._swiglu import MLP
+from nnkit.integrations.transformers._v4_attention import Attention, Compressor, LearningIndexer
+from nnkit.integrations.transformers._v4_model import Model
 from nnkit.modules._roles import HoldsMixing
 
 _DEFAULTS = layer_defaults(original.DeepseekV4DecoderLayer)
 _SCORING = {SqrtSoftplusActivation: "sqrtsoftplus", nn.Sigmoid: "sigmoid"}
+
+
+class DeepseekV4Model(Model, original.DeepseekV4Model):
+    pass
 
 
 class DeepseekV4DecoderLayer(DecoderLayer, original.DeepseekV4DecoderLayer):
@@ -55,7 +61,7 @@ class DeepseekV4HyperConnection(HyperConnection, original.DeepseekV4HyperConnect
 
 class DeepseekV4HyperHead(Part, HoldsMixing, original.DeepseekV4HyperHead):
     def forward(self, x: Tensor) -> Tensor:
-        return ops.mhc_head(x, self.hc_fn, self.hc_scale, self.hc_base, self.eps, norm_eps(self))
+        return ops.mhc_head(x, self.hc_fn, self.hc_scale, self.hc_base, self.eps, norm_eps(self.input_norm))
 
 
 class _Scoring:
@@ -86,13 +92,42 @@ class DeepseekV4MLP(MLP, original.DeepseekV4MLP):
     _limit_name = "limit"
 
 
-class DeepseekV4Indexer(Indexer, original.DeepseekV4Indexer):
+class DeepseekV4Attention(Attention, original.DeepseekV4Attention):
     pass
 
 
+if hasattr(original, "DeepseekV4Compressor"):
+
+    class DeepseekV4Compressor(Compressor, original.DeepseekV4Compressor):
+        pass
+
+else:
+    # transformers 5.17 has one for each kind of layer.
+    class DeepseekV4CSACompressor(Compressor, original.DeepseekV4CSACompressor):
+        pass
+
+    class DeepseekV4HCACompressor(Compressor, original.DeepseekV4HCACompressor):
+        pass
+
+
+class DeepseekV4Indexer(LearningIndexer, Indexer, original.DeepseekV4Indexer):
+    pass
+
+
+class DeepseekV4RMSNorm(Part, original.DeepseekV4RMSNorm):
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        x, weight = hidden_states, self.weight
+        # torch's fused kernel takes one dtype.
+        if x.dtype != weight.dtype:
+            wide = at_least_float32(x.dtype)
+            x, weight = x.to(wide), weight.to(wide)
+        with no_autocast(x.device):
+            return F.rms_norm(x, weight.shape, weight, self.variance_epsilon).to(hidden_states.dtype)
+
+
 class DeepseekV4UnweightedRMSNorm(Part, original.DeepseekV4UnweightedRMSNorm):
-    """The queries' norm. They are eight times as wide as a stream, and the original widens them to float32."""
+    """For transformers' attention. Its queries are eight times as wide as a stream, and it widens them to float32."""
 
     def forward(self, x: Tensor) -> Tensor:
         with no_autocast(x.device):
-            return F.rms_norm(x, x.shape[-1:], eps=self.eps if hasattr(self, "eps") else self.variance_epsilon)
+            return F.rms_norm(x, x.shape[-1:], eps=norm_eps(self))

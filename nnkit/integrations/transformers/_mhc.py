@@ -15,15 +15,14 @@ from nnkit.modules.mhc_stack import _is_plain
 Sublayer = Callable[[Tensor], Any]
 
 
-def norm_eps(module: Any) -> float:
-    norm = module.input_norm
+def norm_eps(norm: Any) -> float:
     # The first is its name in transformers 5.17.
     return norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
 
 
 def _settings(connection: Any) -> tuple[int, float, float]:
     # transformers runs the first round even when asked for none.
-    return max(connection.hc_sinkhorn_iters, 1), connection.hc_eps, norm_eps(connection)
+    return max(connection.hc_sinkhorn_iters, 1), connection.hc_eps, norm_eps(connection.input_norm)
 
 
 class DecoderLayer(Part, HoldsMixing):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nnkit.integrations.transformers._part import Part
 from nnkit.integrations.transformers._router import Router
+from nnkit.integrations.transformers._v4_tokens import Tokens
 
 
 class MoE(Part):
@@ -22,7 +23,7 @@ class MoE(Part):
 
 def padding_for(mlp: nn.Module, mask: Any, x: Tensor) -> dict[str, Tensor]:
     """The keywords for a layer's `mlp`, given the layer's attention mask and its input x [batch, length, ...]."""
-    real = _real_tokens(mask, x.shape[1]) if mlp.training and _takes_padding(mlp, MoE) else None
+    real = real_tokens(mask, x.shape[1]) if mlp.training and _takes_padding(mlp, MoE) else None
     return {} if real is None else {"real": real.expand(x.shape[:2])}
 
 
@@ -35,10 +36,12 @@ def _takes_padding(module: nn.Module, kind: type) -> bool:
     return has_room and any(isinstance(each, kind) for each in module.modules())
 
 
-def _real_tokens(mask: Any, length: int) -> Tensor | None:
+def real_tokens(mask: Any, length: int) -> Tensor | None:
     """bool [batch, length], from any form in which a model gives its layers the mask. None if it tells nothing."""
     if isinstance(mask, dict):
         mask = mask.get("sliding_attention")
+    if isinstance(mask, Tokens):
+        return mask.real
     if not isinstance(mask, Tensor) or mask.ndim not in (2, 4) or mask.shape[-1] < length:
         return None
     if mask.ndim == 4:
