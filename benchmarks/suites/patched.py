@@ -1,6 +1,7 @@
 """A training step of transformers' DeepSeek-V4 with V4-Flash's sizes and a few layers, patched and unpatched."""
 
 import argparse
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,10 +11,14 @@ import nnkit
 from benchmarks import measure, profiler
 from benchmarks.suites import positive
 from benchmarks.workload import STEP, Result, Workload
+from nnkit.modules import _attention_steps
 
 # One layer slides, and then the two kinds of compression alternate.
 _ATTENTION = ("sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention")
 _HASH_LAYERS = 2
+# What torch can allocate on an 80 GB card, beside the CUDA context.
+_CARD_BYTES = 78 * 2**30
+_FIRST_LENGTH = 2048
 _SHAPES = [(8, 512), (4, 1024), (2, 2048), (16, 512), (1, 4096)]
 # By the end of a module's class name. A module inside another takes its time out of the outer one's.
 _PARTS = {
@@ -42,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--shrink", type=int, choices=(1, 2, 4, 8, 16, 32), default=1, help="divides widths, heads and vocabulary")
     add("--steps", type=positive, default=3, help="timed steps of each model and shape (default: %(default)s)")
     add("--checkpointing", action="store_true", help="recompute each layer in backward, in both models")
+    add("--longest", type=positive, metavar="S", help="also find the longest sequence up to S that trains in 80 GB")
     parser.set_defaults(time_limit=1200)
 
 
@@ -53,6 +59,8 @@ def workloads(options: argparse.Namespace) -> Iterator[Workload]:
         yield Workload(
             "patched", "v4", STEP, batch, {"length": length} | sizes, contenders, measure=_measure, details=details
         )
+    if options.longest:
+        yield Workload("longest", "v4", STEP, 1, {"length": options.longest} | sizes, contenders, measure=_find_longest)
 
 
 def _config(layers: int, experts: int, shrink: int) -> Any:
@@ -71,7 +79,7 @@ def _config(layers: int, experts: int, shrink: int) -> Any:
     )
 
 
-def prepare(workload: Workload, device: torch.device, contender: str) -> tuple[Any, Any, Callable[[], float]]:
+def prepare(workload: Workload, device: torch.device, contender: str) -> tuple[Any, Any, Callable[..., float]]:
     """The model, its optimizer, and a step that returns the loss. Both contenders get the same weights and tokens."""
     from transformers import AutoModelForCausalLM
 
@@ -91,9 +99,9 @@ def prepare(workload: Workload, device: torch.device, contender: str) -> tuple[A
         patch(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
-    def step() -> float:
+    def step(length: int = workload.sizes["length"]) -> float:
         # Fresh tokens each step: a batch that is learnt by heart would skew the routing.
-        ids = torch.randint(config.vocab_size, (workload.tokens, workload.sizes["length"]), device=device)
+        ids = torch.randint(config.vocab_size, (workload.tokens, length), device=device)
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         optimizer.step()
@@ -108,7 +116,10 @@ def calls_of(model: Any, optimizer: torch.optim.Optimizer) -> list[tuple[object,
     norms = [norm for layer in model.model.layers for norm in (layer.input_layernorm, layer.post_attention_layernorm)]
     # What the whole model does around its base model is the output layer and the loss.
     parts |= dict.fromkeys([model.model, *norms], "other") | {model: "head"}
-    return [*((module, "forward", part) for module, part in parts.items()), (optimizer, "step", "optimizer")]
+    calls = [(module, "forward", part) for module, part in parts.items()]
+    # A patched indexer chooses and learns outside its forward.
+    indexing = [(nnkit.ops, "indexer_topk", "indexer"), (_attention_steps, "learn", "indexer")]
+    return [*calls, *indexing, (optimizer, "step", "optimizer")]
 
 
 def _measure(workload: Workload, device: torch.device, contender: str) -> Iterator[Result]:
@@ -122,3 +133,25 @@ def _measure(workload: Workload, device: torch.device, contender: str) -> Iterat
     if device.type == "cuda":
         measure.start_profiler()
         yield profiler.by_part(step, calls_of(model, optimizer))
+
+
+def _find_longest(workload: Workload, device: torch.device, contender: str) -> Iterator[Result]:
+    """Doubles the length until memory runs out. The result is that of the last length that trained."""
+    nnkit.set_backend("auto")
+    if on_gpu := device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(min(_CARD_BYTES / torch.cuda.mem_get_info()[1], 1.0))
+    step, most = prepare(workload, device, contender)[2], workload.sizes["length"]
+    length = first = min(_FIRST_LENGTH // workload.sizes["shrink"], most)
+    while length <= most:
+        try:
+            # The optimizer's state is there from the second step on.
+            result = measure.time_training(functools.partial(step, length), device, 0, 1)
+        except torch.OutOfMemoryError:
+            if length == first:
+                raise
+            yield {"too_long": length}
+            return
+        yield result | {"longest": length}
+        length *= 2
+        if on_gpu:
+            torch.cuda.empty_cache()
