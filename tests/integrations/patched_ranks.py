@@ -107,6 +107,8 @@ def in_bfloat16():
         assert fused.call_count == len(model.get_decoder().layers)
         x, fns = fused.call_args.args[:2]
         assert (x.dtype, fns[0].dtype) == (torch.bfloat16, torch.float32)
+        if family == "deepseek_v4":
+            assert all(whole(param.grad).any() for name, param in model.named_parameters() if "self_attn" in name)
         assert (output.logits - expected).abs().median() < 0.05
         assert nnkit.amax_gain(model, input_ids=ids).forward == pytest.approx(1, abs=0.2)
 
@@ -114,7 +116,7 @@ def in_bfloat16():
 def patched_inside_ddp():
     torch.manual_seed(dist.get_rank())
     model = deepseek_v4()
-    wrapped = patch(torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True))
+    wrapped = patch(torch.nn.parallel.DistributedDataParallel(model))
     assert_same_on_all_ranks(table := model.model.layers[0].mlp.gate.tid2eid)
     (loads,) = train(wrapped, hybrid_for(wrapped), own(batches(1)))
     assert table.any() and [load.sum() for load in loads] == [4 * 8 * 2] * 2

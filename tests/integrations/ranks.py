@@ -60,7 +60,7 @@ def with_trainer(folder, alone, sharded, state_dict_type="FULL_STATE_DICT", by_n
 
 
 def with_patched_trainer(folder, alone, sharded):
-    """With checkpointing, under which DDP must still be told that the indexer gets no gradient."""
+    """With checkpointing, under which DDP waits for every parameter's gradient."""
     start(sharded)
     model, plain, rows = patched_ranks.build(), patched_ranks.build(), patched_ranks.batches(2)
     model.gradient_checkpointing_enable({"use_reentrant": False})

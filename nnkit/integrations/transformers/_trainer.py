@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,6 @@ from torch import Tensor, nn
 from nnkit import _checks as check
 from nnkit._shards import is_distributed, local_part
 from nnkit.integrations.transformers import _training_arguments as arguments
-from nnkit.integrations.transformers._indexer import Indexer
 from nnkit.integrations.transformers._patch import unpatched_routers
 from nnkit.modules._balanced import Balanced
 from nnkit.modules.balance import ExpertLoad, balance_trained
@@ -86,17 +86,6 @@ class Trainer(transformers.Trainer):
                 "which flattens the matrices. Set fsdp_config={'version': 2} with fsdp=True, or optim='adamw_torch'"
             )
 
-    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
-        built = super()._build_accelerator_args(**kwargs)
-        # An indexer gets no gradient, and under checkpointing transformers would have DDP wait for one.
-        # With `model_init` there is no model yet, and transformers does not have it wait.
-        modules = () if self.model is None else self.model.modules()
-        indexers: list[Any] = [each for each in modules if isinstance(each, Indexer)]
-        trains_indexer = any(param.requires_grad for each in indexers for param in each.parameters())
-        if self.args.ddp_find_unused_parameters is None and trains_indexer:
-            built["kwargs_handlers"][0].find_unused_parameters = True
-        return built
-
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if (build := self._builder()) is not None:
             self.optimizer, self._skips_logged = build(self.model if model is None else model), 0
@@ -161,6 +150,10 @@ class Trainer(transformers.Trainer):
             if used := [load for load in loads if load.counts.any()]:
                 logs["expert_max_violation"] = max(float(load.max_violation) for load in used)
                 logs["idle_experts"] = sum(int(load.idle) for load in used)
+            # A frozen indexer's stays 0.
+            losses = [getattr(each, "indexer_loss", None) for each in self.model.modules()]
+            if learning := [float(loss) for loss in losses if isinstance(loss, Tensor) and loss != 0]:
+                logs["indexer_loss"] = statistics.fmean(learning)
         super().log(logs, start_time)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
