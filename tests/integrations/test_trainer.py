@@ -206,21 +206,32 @@ def test_a_checkpoint_with_other_names_is_refused(tmp_path):
         new_trainer(patch(tiny("deepseek_v4")), tmp_path).train(str(tmp_path / "original"))
 
 
-def test_a_v4_is_pretrained_from_its_config_and_resumed(tmp_path):
+def test_a_v4_is_pretrained_from_its_config_on_packed_documents_and_resumed(tmp_path, device):
     def trainer(folder, seed):
         torch.manual_seed(seed)
-        saving = {"save_strategy": "steps", "save_steps": 6, "use_cpu": True, "gradient_accumulation_steps": 1}
-        model = patch(deepseek_v4(rms_norm_eps=1e-6))
-        return new_trainer(model, tmp_path / folder, data=data, max_steps=8, per_device_train_batch_size=8, **saving)
+        saving = {"save_strategy": "steps", "save_steps": 6, "gradient_accumulation_steps": 1}
+        rates = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}
+        model = patch(deepseek_v4(rms_norm_eps=1e-6, compress_rates=rates, index_topk=2))
+        for name, param in model.named_parameters():
+            param.register_hook(lambda grad, name=name: learning.add(name) if grad.any() else None)
+        return new_trainer(model, tmp_path / folder, data=data, max_steps=8, per_device_train_batch_size=4, **saving)
 
-    rows = (torch.arange(16) + 7 * torch.arange(64).unsqueeze(1)) % (VOCABULARY - 1) + 1
-    data = [{"input_ids": ids, "labels": ids} for ids in rows]
+    # Each document counts up from a token of its own.
+    positions = torch.cat([torch.arange(length) for length in (19, 3, 10)])
+    documents = (positions == 0).cumsum(0) + 3 * torch.arange(32).unsqueeze(1)
+    rows, learning = (positions + 7 * documents) % (VOCABULARY - 1) + 1, set()
+    data = [{"input_ids": ids, "labels": ids.where(positions > 0, -100), "position_ids": positions} for ids in rows]
     whole, resumed = trainer("whole", 0), trainer("resumed", 1)
-    expected = run(whole)
-    losses, idle = zip(*logged(whole, "loss", "idle_experts"), strict=True)
-    assert losses[-1] < losses[0] - 0.2 and not any(idle)
-    assert expected["model.layers.1.mlp.gate.e_score_correction_bias"].any()
-    assert_same_bits(run(resumed, resume_from_checkpoint=str(tmp_path / "whole/checkpoint-6")), expected)
+    with nnkit.use_backend("triton" if device.type == "cuda" else "eager"):
+        expected = run(whole)
+        continued = run(resumed, resume_from_checkpoint=str(tmp_path / "whole/checkpoint-6"))
+    losses, idle, indexer_losses = zip(*logged(whole, "loss", "idle_experts", "indexer_loss"), strict=True)
+    assert losses[-1] < losses[0] - 0.2 and not any(idle) and min(indexer_losses) > 0
+    assert learning == {name for name, _ in whole.model.named_parameters()}
+    bias = expected["model.layers.1.mlp.gate.e_score_correction_bias"]
+    assert bias.any() and bias.device == device
+    assert_same_bits(continued, expected)
+    assert logged(resumed, "loss") == logged(whole, "loss")
 
 
 @pytest.mark.parametrize("how", ["defaults", "another optimizer", "balance_rate=0", "adapter", "adapter and gate"])
