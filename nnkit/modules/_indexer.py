@@ -112,7 +112,7 @@ def _dense_losses(scoring: Scoring, attended: Attended, visible: Tensor) -> Tens
     chunks = [each.split(size, axis) for each in (scoring.q, scoring.weights, attended.q, attended.lse, visible)]
     if len(chunks[0]) == 1:
         return chunk_losses(*(each[0] for each in chunks))
-    options = {"use_reentrant": False, "preserve_rng_state": False}
+    options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
     return torch.cat([checkpoint(chunk_losses, *chunk, **options) for chunk in zip(*chunks, strict=True)], -1)
 
 

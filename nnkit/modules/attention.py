@@ -87,7 +87,7 @@ class CompressedAttention(AttentionSteps, Layer):
         self.o_a_proj = GroupedProjection(o_groups, num_heads // o_groups * head_dim, o_lora_rank, device, dtype)
         self.o_b_proj = Projection(o_groups * o_lora_rank, hidden_size, device, dtype)
         self.compressor: Any = None if ratio is None else Compressor(hidden_size, head_dim, ratio, eps, device, dtype)
-        if ratio == INDEXED_RATIO:
+        if self.compressor is not None and ratio == INDEXED_RATIO:
             self.compressor.indexer = Indexer(hidden_size, q_lora_rank, index_heads, index_dim, eps, device, dtype)
 
     @classmethod

@@ -14,7 +14,7 @@ from nnkit.integrations.transformers._v4_cache import store_entries, store_keys
 from nnkit.integrations.transformers._v4_tokens import Tokens
 from nnkit.modules._attention_steps import AttentionSteps, Entries
 from nnkit.modules._compressor import compress
-from nnkit.modules._indexer import Scoring, score
+from nnkit.modules._indexer import score
 
 _DEFAULTS = layer_defaults(original.DeepseekV4Attention)
 CACHE = "cache" if "cache" in _DEFAULTS else "past_key_values"
@@ -57,7 +57,7 @@ class Compressor(Part):
 
 
 class LearningIndexer(Part):
-    def forward(self: Any, *args: Any, prompt: Prompt | None = None, **kwargs: Any) -> Tensor | Scoring:
+    def forward(self: Any, *args: Any, prompt: Prompt | None = None, **kwargs: Any) -> Any:
         if prompt is None:
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         # Its loss must not move the rest of the model.
