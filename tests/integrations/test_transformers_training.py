@@ -30,6 +30,10 @@ def gate_of(model):
 def chosen(family, ids, mask=None):
     """The loads by name, from the choices of transformers' own routers."""
     model, loads = tiny(family, ids.device), {}
+    if family == "deepseek_v4" and mask is not None:
+        # Each row alone, as transformers 5.17 would compress its padding.
+        rows = [chosen(family, row[real.bool()].unsqueeze(0)) for row, real in zip(ids, mask, strict=True)]
+        return {name: torch.tensor([row[name] for row in rows]).sum(0).tolist() for name in rows[0]}
     real = slice(None) if mask is None else mask.flatten().bool()
     for name, gate in gates(model).items():
 
