@@ -15,7 +15,7 @@ patch = nnkit.integrations.transformers.patch
 RECORDED = {"output_hidden_states": True, "output_attentions": True, "output_router_logits": True}
 CALLS = {
     "deepseek_v4": {"mhc_stack": 2, "mhc_head": 1, "moe_topk_gate": 2, "moe_experts": 2, "silu_and_mul": 2, "topk": 1},
-    "glm5_next": {"mhc_stack": 3, "moe_topk_gate": 1, "moe_experts": 1, "silu_and_mul": 3, "topk": 1},
+    "glm5_next": {"mhc_stack": 3, "moe_topk_gate": 1, "moe_experts": 1, "silu_and_mul": 3, "indexer_topk": 1},
 }
 ONE_LAYER = {
     "deepseek_v4": {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["hash_moe"]},
@@ -70,9 +70,9 @@ def test_the_kernels_run_and_agree(family, triton_backend, device, calls):
     """One layer and few tokens, for the interpreter's sake."""
     model = randomized(FAMILIES[family](num_hidden_layers=1, **ONE_LAYER[family])).to(device)
     assert_same_step(patch(copy.deepcopy(model)), model, tokens(device, batch=1, length=8))
-    expected = dict.fromkeys(CALLS[family], 1)
+    expected = dict.fromkeys(CALLS[family], 1) | {"sparse_attention": 1}
     if family == "deepseek_v4":
-        expected |= {"indexer_topk": expected.pop("topk"), "sparse_attention": 1}
+        expected["indexer_topk"] = expected.pop("topk", 1)
     assert calls == expected
 
 
@@ -203,7 +203,7 @@ def test_images_reach_a_patched_glm(device, calls):
     ids[0, 3] = ours.config.image_token_id
     image = {"pixel_values": torch.randn(4, 24, device=device), "image_grid_thw": ids.new_tensor([[1, 2, 2]])}
     assert_close(ours(input_ids=ids, **image).logits, theirs(input_ids=ids, **image).logits)
-    assert calls == CALLS["glm5_next"]
+    assert calls == CALLS["glm5_next"] | {"sparse_attention": 2}
 
 
 def test_hash_routing_without_ids_says_so():
