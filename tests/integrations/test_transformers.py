@@ -70,7 +70,10 @@ def test_the_kernels_run_and_agree(family, triton_backend, device, calls):
     """One layer and few tokens, for the interpreter's sake."""
     model = randomized(FAMILIES[family](num_hidden_layers=1, **ONE_LAYER[family])).to(device)
     assert_same_step(patch(copy.deepcopy(model)), model, tokens(device, batch=1, length=8))
-    assert calls == dict.fromkeys(CALLS[family], 1) | ({"sparse_attention": 1} if family == "glm5_next" else {})
+    expected = dict.fromkeys(CALLS[family], 1) | {"sparse_attention": 1}
+    if family == "deepseek_v4":
+        expected["indexer_topk"] = expected.pop("topk", 1)
+    assert calls == expected
 
 
 @pytest.mark.parametrize(
