@@ -159,6 +159,18 @@ def _patched(rows: list[Row]) -> Iterator[Line]:
         yield line
 
 
+def _longest(rows: list[Row]) -> Iterator[Line]:
+    for title, name in (("patched", "nnkit"), ("unpatched", "transformers")):
+        result = rows[0].results.get(name, {})
+        yield {
+            "within 78 GiB": title,
+            "longest sequence": figure(result.get("longest")),
+            "ms": _cell(result, "elapsed_us", 1000),
+            "GiB": figure(result.get("peak_bytes"), _GIB),
+            "out of memory at": figure(result.get("too_long")),
+        }
+
+
 def _parts(rows: list[Row]) -> Iterator[Line]:
     """Of the first workload only."""
     for name in ("nnkit", "nnkit_no_muon", "transformers", "eager"):
@@ -239,6 +251,7 @@ TABLES = {
     "host": Table([_host], r"/16x2048/"),
     "training": Table([_training, _parts], r",gpu/"),
     "patched": Table([_patched, _parts], r"x4x32x1/"),
+    "longest": Table([_longest], r"x4x32x1/"),
     "retrofit": Table([_networks]),
     "ablation": Table([_ablation], r"/400x\d+,gpu/"),
     "optimizers": Table([_optimizers], r",gpu,"),

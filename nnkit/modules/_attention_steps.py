@@ -58,7 +58,9 @@ class AttentionSteps:
         ranges, max_range, chosen = [layout.windows(positions, live, window, first_row)], window, None
         if entries is not None and entries.scoring is not None and entries.topk is not None:
             begin, end = entries.visible.unbind(-1)
-            chosen = ops.indexer_topk(*entries.scoring, entries.topk, begin=begin, end=end)
+            # Memory goes by the slots, filled or not. The compiler would make a graph for each number of them.
+            topk = entries.topk if torch.compiler.is_compiling() else min(entries.topk, max(entries.rows, 1))
+            chosen = ops.indexer_topk(*entries.scoring, topk, begin=begin, end=end)
         elif entries is not None:
             ranges, max_range = [*ranges, entries.visible], max(window, entries.rows)
         heads, lse = ops.sparse_attention(

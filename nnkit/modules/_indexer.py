@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nnkit._precision import at_least_float32
+from nnkit._torch import is_transformed
 from nnkit.modules._compressor import INDEXED_RATIO, Compressor
 from nnkit.modules._projection import Projection
 from nnkit.ops.attention.indexer_scores import indexer_scores
@@ -87,7 +88,8 @@ def learn(
     The `live` tokens' mean loss is written to `mean`.
     """
     losses = _dense_losses(scoring, attended, visible) if chosen is None else _losses(*scoring, *attended, chosen)
-    mean.copy_(losses.detach().sum() / live.sum().clamp_min(1))
+    if not is_transformed():
+        mean.copy_(losses.detach().sum() / live.sum().clamp_min(1))
     return _WithLosses.apply(out, losses)
 
 
@@ -120,9 +122,10 @@ def _dense_losses(scoring: Scoring, attended: Attended, visible: Tensor) -> Tens
 
 
 class _WithLosses(torch.autograd.Function):
-    """Passes `out` [..., d] on, and in backward weights each token's loss by the RMS of that token's gradient.
+    """Passes `out` [..., d] on, and in backward weights each token's loss by the length of that token's gradient.
 
     So whatever scales the model's loss scales the indexer's: accumulation, a GradScaler, a mean or a sum over tokens.
+    The indexer's gradients are then about as large as the queries', which float16 can hold.
     """
 
     generate_vmap_rule = True
@@ -138,5 +141,4 @@ class _WithLosses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        norms = torch.linalg.vector_norm(grad.detach(), dim=-1, dtype=at_least_float32(grad.dtype))
-        return grad, norms * grad.shape[-1] ** -0.5
+        return grad, torch.linalg.vector_norm(grad.detach(), dim=-1, dtype=at_least_float32(grad.dtype))

@@ -16,6 +16,7 @@ from torch.optim.swa_utils import AveragedModel
 from nnkit._shards import is_distributed
 from nnkit._torch import FSDP_CHILD, process_groups
 from nnkit.modules._balanced import Balanced
+from nnkit.modules._indexer import Indexer
 from nnkit.modules._layer import Layer
 
 # A host table crosses to the other ranks by way of the device, this many bytes at a time.
@@ -90,6 +91,9 @@ def _on_wrapping(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         note_wrapper(parent, child)
         _replicating[parent] = None
         _share_constants(parent, child)
+        # Each rank logs its own. With a buffer to send, a rank could not evaluate alone.
+        indexers = [path for path, each in child.named_modules() if isinstance(each, Indexer)]
+        parent.parameters_to_ignore.update(f"{path}.loss" for path in indexers)
     elif isinstance(parent, AveragedModel) and _constants(child):
         vars(parent)["update_parameters"] = functools.partial(_update_average, parent)
 

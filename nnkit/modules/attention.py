@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from nnkit import _checks as check
 from nnkit._precision import at_least_float32, compute_dtype, product_dtype
+from nnkit._torch import only_calls_forward
 from nnkit.functional.attention import layout
-from nnkit.functional.attention.keys import any_size
 from nnkit.functional.attention.rotate import frequencies, turns_at
 from nnkit.modules import attention_cache as caching
 from nnkit.modules._attention_config import settings_from_config
@@ -28,7 +28,7 @@ class CompressedAttention(AttentionSteps, Layer):
 
     A token sees the last `window` tokens, and an entry for each whole block of `ratio` tokens. At ratio 4 an indexer
     chooses `index_topk` of those entries, unless the layer is `dense`. With `ratio=None` there are no entries.
-    The indexer learns in each backward pass, from a loss of its own.
+    The indexer learns in each backward pass, from a loss of its own, which each token's gradient weights.
 
     The last `rope_dim` channels are rotated. `rope_base` is by default 160,000, or 10,000 without entries.
     A `yarn_factor` above 1 stretches a model that was trained on `yarn_length` tokens.
@@ -120,11 +120,14 @@ class CompressedAttention(AttentionSteps, Layer):
 
     @property
     def indexer_loss(self) -> Tensor | None:
-        """For logging: the mean KL loss of the last pass that trained the indexer. None if there is no indexer."""
+        """For logging only: the mean KL loss of the last pass that trained the indexer, or 0. None without one."""
         return None if self.indexer is None else self.indexer.loss.clone()
 
     def new_cache(self, *batch_shape: int, max_length: int, dtype: torch.dtype | None = None) -> AttentionCache:
-        """A cache for sequences that have not begun, each of up to `max_length` tokens, not counting padding."""
+        """A cache for sequences that have not begun, each of up to `max_length` tokens, not counting padding.
+
+        A piece that does not fit raises on a CPU. On a GPU its sequence gets NaN and stays where it was.
+        """
         for size in batch_shape:
             check.integer("batch_shape", size, low=0)
         check.integer("max_length", max_length)
@@ -149,24 +152,35 @@ class CompressedAttention(AttentionSteps, Layer):
         A new document starts wherever `document_ids` [..., S] changes. The sequences continue from `cache`.
         """
         self._check_settings()
-        check.tensor("x", x, (..., any_size(x, -2), self.hidden_size), device=self.sinks.device)
+        check.tensor("x", x, (..., "tokens?", self.hidden_size), device=self.sinks.device)
         for name, given, dtypes in (("mask", mask, (torch.bool,)), ("document_ids", document_ids, check.INDICES)):
             if given is not None:
                 check.tensor(name, given, x.shape[:-1], dtypes=dtypes, device=x.device)
-        if mask is None:
-            return self._run(x, x.new_ones(x.shape[:-1], dtype=torch.bool), document_ids, cache)
+        # A wrapper or a hook may cast its input or its weight.
+        is_plain = type(first := self.q_a_proj) is Projection and only_calls_forward(first)
+        if is_plain and product_dtype(x) != product_dtype(first.weight):
+            raise TypeError(f"x: expected the projections' dtype {first.weight.dtype}, or autocast, got {x.dtype}")
+        live = x.new_ones(x.shape[:-1], dtype=torch.bool) if mask is None else mask
+        fits = None if cache is None else caching.check_cache(cache, self._cache_sizes(), live.sum(-1)).unsqueeze(-1)
+        live = live if fits is None else live & fits
+        out = (
+            self._run(x, live, document_ids, cache) if mask is None else self._run_padded(x, live, document_ids, cache)
+        )
+        out = out if fits is None else out.where(fits.unsqueeze(-1), torch.nan)
+        return out if mask is None else out.where(mask.unsqueeze(-1), 0)
+
+    def _run_padded(self, x: Tensor, mask: Tensor, document_ids: Tensor | None, cache: AttentionCache | None) -> Tensor:
         # With the padding moved to the end, windows and blocks are runs of rows.
         order = (~mask).argsort(stable=True)
         x, live = layout.rows_of(x.where(mask.unsqueeze(-1), 0), order), mask.gather(-1, order)
         out = self._run(x, live, None if document_ids is None else document_ids.gather(-1, order), cache)
-        return layout.rows_of(out, order.argsort()).where(mask.unsqueeze(-1), 0)
+        return layout.rows_of(out, order.argsort())
 
     def _run(self, x: Tensor, live: Tensor, document_ids: Tensor | None, cache: AttentionCache | None) -> Tensor:
         length, tokens = x.shape[-2], live.sum(-1)
         if cache is None:
             earlier = first_position = torch.zeros_like(tokens)
         else:
-            caching.check_cache(cache, self._cache_sizes(), tokens)
             earlier, first_position = cache.entries, cache.positions
         positions = layout.positions_in_documents(length, document_ids, first_position, cache and cache.document_ids)
         rope = (self.rope_dim, self.rope_base, self.yarn_factor, self.yarn_length)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nnkit import _checks as check
 from nnkit._torch import in_backward
-from nnkit.functional.attention.keys import any_size
+from nnkit.backend import _warn_once
 from nnkit.functional.attention.layout import rows_of
 
 
@@ -16,7 +16,7 @@ class AttentionCache(NamedTuple):
     """What one `CompressedAttention` remembers of a batch of sequences.
 
     That module's `new_cache` makes it, and its forward updates it in place. Every tensor starts with
-    the batch's dimensions.
+    the batch's dimensions, so `AttentionCache(*(each[beams] for each in cache))` reorders them.
     """
 
     # [..., entries + 2·window, head_dim]: the entries, the last `window` keys, and room for a short piece's keys.
@@ -52,18 +52,23 @@ def blank_cache(
     return AttentionCache(*rows, *counts)
 
 
-def check_cache(cache: AttentionCache, sizes: CacheSizes, tokens: Tensor) -> None:
-    """Check that it is this layer's, and has room for so many more `tokens` [...]."""
+def check_cache(cache: AttentionCache, sizes: CacheSizes, tokens: Tensor) -> Tensor:
+    """Check that it is this layer's. Returns which sequences [...] have room for so many more `tokens` [...]."""
     if not isinstance(cache, AttentionCache):
         raise TypeError(f"cache: expected an AttentionCache from this module's new_cache, got {type(cache).__name__}")
-    shapes = sizes.shapes(any_size(cache.index_keys, -2))
+    check.tensor("cache.index_keys", cache.index_keys, (..., "entries?", sizes.index_dim))
+    shapes = sizes.shapes(cache.index_keys.shape[-2])
     for name, tensor, shape in zip(cache._fields, cache, [*shapes, *[()] * 4], strict=True):
         dtypes = check.FLOATS if shape else (torch.int64,)
         check.tensor(f"cache.{name}", tensor, (*tokens.shape, *shape), dtypes=dtypes, device=tokens.device)
     # Forward has advanced the cache by the time that checkpointing repeats it, during backward.
     if not torch.compiler.is_compiling() and in_backward():
         raise ValueError("cache: expected None in checkpointed code, which would advance it twice, got a cache")
-    check.require(tokens <= cache.room, "cache: expected at most its max_length of tokens in a sequence, got more")
+    fits = tokens <= cache.room
+    # Elsewhere this would wait for the device, and an assertion there would let one request end the process.
+    if fits.is_cpu and not torch.compiler.is_compiling() and not fits.all():
+        raise ValueError("cache: expected at most its max_length of tokens in a sequence, got more")
+    return fits
 
 
 def with_entries(stored: Tensor, entries: Tensor, count: Tensor, capacity: int) -> Tensor:
@@ -71,6 +76,8 @@ def with_entries(stored: Tensor, entries: Tensor, count: Tensor, capacity: int) 
 
     Until the count moves, nothing reads those rows. The last row of the capacity takes the blank entries that overrun.
     """
+    if stored.dtype != entries.dtype and not torch.compiler.is_compiling():
+        _warn_once(f"each call converts a whole cache of {stored.dtype}: give new_cache dtype={entries.dtype}")
     rows = (count.unsqueeze(-1) + torch.arange(entries.shape[-2], device=count.device)).clamp_max(capacity - 1)
     rows = rows.unsqueeze(-1).expand_as(entries)
     stored.scatter_(-2, rows, entries.detach().to(stored.dtype))

@@ -75,6 +75,36 @@ def test_a_refused_call_leaves_the_cache_as_it_was():
     assert_same_bits(cache, before)
 
 
+@torch.no_grad()
+def test_where_it_cannot_raise_a_full_sequence_gets_nan_and_the_others_go_on(device):
+    layer, x = small_layer(device), torch.randn(2, 12, WIDTH, device=device)
+    cache, mask = layer.new_cache(2, max_length=9), torch.arange(12, device=device) >= x.new_tensor([[0], [4]])
+    layer(x[:, :7], mask=mask[:, :7], cache=cache)
+    with mock.patch("torch.compiler.is_compiling", return_value=device.type == "cpu"):
+        out = layer(x[:, 7:], cache=cache)
+    assert out[0].isnan().all() and cache.room.tolist() == [2, 1]
+    assert_close(out[1], layer(x[1, 4:])[3:])
+    assert_close(layer(x[:, 7:8], cache=cache)[0], layer(x[0, :8])[7:])
+
+
+def test_a_cache_of_another_dtype_warns_and_an_input_is_refused(monkeypatch):
+    layer, x = small_layer("cpu"), torch.randn(5, WIDTH)
+    with pytest.raises(TypeError, match=r"x: expected the projections' dtype torch\.float32"):
+        layer(x.half())
+    monkeypatch.setattr("nnkit.modules.attention_cache._warn_once", warn := mock.Mock())
+    layer(x, cache=layer.new_cache(max_length=9))
+    assert not warn.called
+    layer(x, cache=layer.new_cache(max_length=9, dtype=torch.float16))
+    assert "dtype=torch.float32" in warn.call_args.args[0]
+
+
+def test_torch_func_gives_the_same_gradients():
+    layer, x = small_layer("cpu"), torch.randn(13, WIDTH)
+    found = torch.func.grad(lambda own: torch.func.functional_call(layer, own, x).sum())(dict(layer.named_parameters()))
+    layer(x).sum().backward()
+    assert_close(found, gradients(layer))
+
+
 def test_checkpointing_cannot_advance_a_cache_twice(device):
     layer = small_layer(device)
     cache = layer.new_cache(max_length=20)

@@ -63,7 +63,11 @@ def test_a_small_gradient_survives_float16(op, sizes, size, triton_backend, devi
     arguments = case.inputs(Maker((2,), torch.float16, device), **sizes, keys=300, listed=256)
     arguments["indices"] = torch.arange(256, device=device).expand(2, -1)
     results, upstream = [], None
-    for function, each in [(case.op, arguments), (case.definition, arguments), (case.definition, in_float64(arguments))]:
+    for function, each in [
+        (case.op, arguments),
+        (case.definition, arguments),
+        (case.definition, in_float64(arguments)),
+    ]:
         out = function(**each | {"q": (q := each["q"].clone().requires_grad_())})
         upstream = size * torch.randn_like(out) if upstream is None else upstream
         results += torch.autograd.grad(out, q, upstream.to(out.dtype))

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 import nnkit
 from tests.attention.layers import small_layer
-from tests.distributed.common import Model, assert_close, batch, mesh, whole, whole_gradient, whole_state
+from tests.distributed.common import Model, assert_close, batch, collectives, mesh, whole, whole_gradient, whole_state
 from tests.distributed.launch import cases
 
 
@@ -82,6 +82,15 @@ def scenario_attention_keeps_its_small_parameters_in_float32(folder, case):
         model = nnkit.MHCStack([nnkit.MHCBlock(model, 16, streams=2, sinkhorn_iters=2)], recompute=1)
         x = torch.stack([x, x.flip(0)], -2)
     assert_runs_as_bfloat16(model, [x])
+
+
+def scenario_one_rank_of_ddp_evaluates_attention_alone(folder):
+    model = nn.parallel.DistributedDataParallel(small_layer("cpu"))
+    model(x := torch.randn(13 + dist.get_rank(), 16)).sum().backward()
+    own = model.module.indexer_loss
+    with torch.no_grad(), collectives() as seen:
+        model(x)
+    assert not seen and not model.modules_buffers and model.module.indexer_loss == own
 
 
 class Layer(nn.Module):

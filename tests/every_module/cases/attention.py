@@ -85,7 +85,7 @@ class AddLosses(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad, grad.to(ctx.dtype).square().mean(-1).sqrt()
+        return grad, grad.to(ctx.dtype).square().sum(-1).sqrt()
 
 
 def reference(state, settings, x, mask=None, document_ids=None):

@@ -16,7 +16,15 @@ from nnkit.kernels.triton.attention.hopper_layouts import (
     publish,
     side_by_side,
 )
-from nnkit.kernels.triton.attention.keys import LOG2_E, factor_gain, first_slot, open_view, ranged_tiles, stacked_heads, tile_keys
+from nnkit.kernels.triton.attention.keys import (
+    LOG2_E,
+    factor_gain,
+    first_slot,
+    open_view,
+    ranged_tiles,
+    stacked_heads,
+    tile_keys,
+)
 from nnkit.kernels.triton.launch import jit_kernel
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

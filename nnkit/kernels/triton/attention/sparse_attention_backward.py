@@ -10,7 +10,15 @@ from torch import Tensor
 import triton.language as tl
 from nnkit.kernels.triton.attention import hopper
 from nnkit.kernels.triton.attention.key_rows import listed_rows, ranged_rows, ranged_rows_per_token
-from nnkit.kernels.triton.attention.keys import LOG2_E, factor_gain, first_slot, last_listed, open_view, ranged_tiles, tile_keys
+from nnkit.kernels.triton.attention.keys import (
+    LOG2_E,
+    factor_gain,
+    first_slot,
+    last_listed,
+    open_view,
+    ranged_tiles,
+    tile_keys,
+)
 from nnkit.kernels.triton.attention.parts import load_parts, own_heads, part_at, product_options, products
 from nnkit.kernels.triton.attention.row_sums import add_rows, blank_rows, chunks
 from nnkit.kernels.triton.attention.sparse_attention import tile_for
