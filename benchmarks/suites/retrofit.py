@@ -38,7 +38,14 @@ def _step(workload: Workload, device: torch.device, retrofitted: bool) -> Step:
         # By position, as the cache's name differs between versions.
         with torch.no_grad():
             model.eval()(ids, None, None, cache := DynamicCache(config=config))
-        return Step(lambda: model(ids[:, -1:], None, None, cache).logits)
+
+        def decode() -> Tensor:
+            logits = model(ids[:, -1:], None, None, cache).logits
+            # cuDNN's attention makes a plan for each new length, which would hide all else.
+            cache.crop(-1)
+            return logits
+
+        return Step(decode)
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 

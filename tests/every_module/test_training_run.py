@@ -22,7 +22,7 @@ from tests.harness import DTYPES, assert_same_bits
 pytestmark = pytest.mark.usefixtures("poisoned_allocations")
 
 VOCABULARY, WIDTH = 16, 8
-FLOAT32 = {name for case in MODULES.values() for name in case.float32}
+FLOAT32 = tuple(f".{name}" for case in MODULES.values() for name in case.float32)
 
 
 class Model(nn.Module):
@@ -30,6 +30,8 @@ class Model(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, WIDTH)
         self.hash = nnkit.NgramHash(VOCABULARY, 5, max_ngram=2, heads=1)
+        sizes = dict.fromkeys(["head_dim", "rope_dim", "q_lora_rank", "o_lora_rank"], 4)
+        self.attention = nnkit.CompressedAttention(WIDTH, 1, ratio=2, o_groups=1, window=2, **sizes)
         self.expand = nnkit.MHCExpand()
         memory = nnkit.Engram(WIDTH, self.hash.num_rows[0], max_ngram=2, heads=1, row_width=8, conv=True, sparse=sparse)
         block = nnkit.MHCBlock(nnkit.MoE(WIDTH, 8, 4, 2), WIDTH, sinkhorn_iters=2)
@@ -41,7 +43,8 @@ class Model(nn.Module):
     def forward(self, ids, mask, document_ids):
         context = {"mask": mask, "document_ids": document_ids}
         kwargs = [{"rows": self.hash(ids, **context)[0], **context}, {"mask": mask}]
-        hidden = self.reduce(self.stack(self.expand(self.embed(ids)), kwargs))
+        x = self.embed(ids)
+        hidden = self.reduce(self.stack(self.expand(x + self.attention(x, **context).to(x.dtype)), kwargs))
         if self.training:
             return self.lm_head(hidden)
         return self.sampler(self.rounded_head(hidden), seeds=ids, positions=document_ids, return_logprobs=True)
@@ -152,7 +155,7 @@ def machine_for(kernels, device):
         def keeps_float32_and_integers(self):
             for key, tensor in state_of(self.run.model).items():
                 if tensor.is_floating_point():
-                    assert tensor.dtype == (torch.float32 if key.rpartition(".")[2] in FLOAT32 else self.dtype), key
+                    assert tensor.dtype == (torch.float32 if key.endswith(FLOAT32) else self.dtype), key
                 elif not key.endswith("expert_counts"):
                     assert_same_bits(tensor.cpu(), self.first[key])
 

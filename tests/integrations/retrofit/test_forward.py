@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -219,3 +220,14 @@ def test_a_refused_model_is_unchanged(case):
     with pytest.raises((TypeError, ValueError), match=message):
         retrofit(model, **SMALL | settings)
     assert outline() == before
+
+
+@pytest.mark.parametrize(("kind", "count"), [("llama", 4), ("qwen3", 4), ("gemma2", 0)])
+def test_only_norms_like_llamas_are_fused_and_only_without_hooks(kind, count):
+    model, seen = retrofit(build(kind), **SMALL), []
+    with mock.patch("torch.nn.functional.rms_norm", wraps=torch.nn.functional.rms_norm) as fused:
+        expected = model(ids := tokens()).logits
+        assert fused.call_count == count
+        model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: seen.append(1))
+        assert_close(model(ids).logits, expected)
+    assert seen == [1] and fused.call_count == max(2 * count - 1, 0)

@@ -100,8 +100,10 @@ def test_an_adapter_holds_the_additions(through, targets, tmp_path):
     assert_close(other(ids).logits, start)
     with pytest.raises(ValueError, match="retrofitted with the same settings"):
         peft.PeftModel.from_pretrained(base(engram_layers=(1,)), tmp_path / "adapter")
-    with pytest.raises(Exception, match=r"unexpected adapter keys.*\.(mhc|engram)\."):
-        peft.PeftModel.from_pretrained(load(tmp_path / "plain"), tmp_path / "adapter", strict_adapter_check="error")
+    # Older versions ignore this argument.
+    if tuple(map(int, peft.__version__.split(".")[:2])) >= (0, 22):
+        with pytest.raises(Exception, match=r"unexpected adapter keys.*\.(mhc|engram)\."):
+            peft.PeftModel.from_pretrained(load(tmp_path / "plain"), tmp_path / "adapter", strict_adapter_check="error")
     with pytest.raises((OSError, ValueError), match=r"retrofit\("):
         load(tmp_path / "adapter")
 

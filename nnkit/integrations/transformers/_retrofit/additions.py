@@ -11,6 +11,7 @@ from nnkit.integrations.transformers._retrofit.decoder import Decoder
 from nnkit.integrations.transformers._retrofit.layer import DecoderLayer, run_branch
 from nnkit.integrations.transformers._retrofit.layouts import branches_of, decoder_layers
 from nnkit.integrations.transformers._retrofit.mixin import subclass
+from nnkit.integrations.transformers._retrofit.norms import is_like_llamas
 from nnkit.modules.engram import Engram
 from nnkit.modules.mhc import MHCBlock
 from nnkit.modules.mhc_stack import MHCStack
@@ -71,6 +72,7 @@ class Additions:
 
     def attach(self) -> None:
         for index, (layer, branches, stack) in enumerate(zip(self.layers, self.branches, self.stacks, strict=True)):
+            layer._norms = {name: type(each) for name, each in layer.named_children() if is_like_llamas(type(each))}
             _extend(layer, DecoderLayer, engram=self.engrams.get(index), mhc=stack)
             layer._index, layer._branches, layer._streams = index, branches, self.streams
         _extend(self.decoder, Decoder, ngram_hash=self.hash)

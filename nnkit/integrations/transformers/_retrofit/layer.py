@@ -10,6 +10,7 @@ from nnkit import ops
 from nnkit.integrations.transformers._mhc import as_keywords, layer_defaults
 from nnkit.integrations.transformers._retrofit.layouts import ATTENTIONS
 from nnkit.integrations.transformers._retrofit.mixin import Mixin
+from nnkit.integrations.transformers._retrofit.norms import run_norm
 
 
 class Pass(NamedTuple):
@@ -31,6 +32,8 @@ class DecoderLayer(Mixin):
 
     _defaults: dict[str, Any]
     _branches: list[list[str]]
+    # The children whose class was like Llama's RMSNorm.
+    _norms: dict[str, type]
     _index: int
     _streams: int | None
     mhc: Any
@@ -61,6 +64,9 @@ class DecoderLayer(Mixin):
 
     def _run(self, names: list[str], arguments: dict[str, Any], x: Tensor) -> Tensor:
         for name in names:
+            if name in self._norms:
+                x = run_norm(getattr(self, name), self._norms[name], x)
+                continue
             output = getattr(self, name)(x, **arguments if name in ATTENTIONS else {})
             # An attention also returns its weights, and some MoEs their scores.
             x = output[0] if isinstance(output, tuple) else output
