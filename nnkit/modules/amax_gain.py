@@ -55,6 +55,7 @@ def amax_gain(model: nn.Module, /, *args: Any, **kwargs: Any) -> AmaxGain:
             model(*args, **kwargs)
     if product is None or product.numel() == 0:
         raise ValueError(
-            "model: expected it to run an MHCBlock on at least one token, got none. Patch a transformers model first"
+            "model: expected it to run an MHCBlock on at least one token, got none. "
+            "Of the models that `patch` takes, DeepSeek-V4 and GLM-5-next have mHC, and must be patched first"
         )
     return AmaxGain(*(product.sum(dim).abs().amax(-1).mean().item() for dim in (-1, -2)))

@@ -165,6 +165,7 @@ def test_amax_gain_is_that_of_transformers_own_mixing(family, device):
 
 def test_an_unpatched_model_is_told_to_be_patched():
     model = tiny("deepseek_v4")
-    for call in (lambda: nnkit.balance_experts(model), lambda: nnkit.amax_gain(model, tokens())):
-        with pytest.raises(ValueError, match="Patch a transformers model first"):
-            call()
+    with pytest.raises(ValueError, match="Patch a transformers model first"):
+        nnkit.balance_experts(model)
+    with pytest.raises(ValueError, match="V4 and GLM-5-next have mHC, and must be patched"):
+        nnkit.amax_gain(model, tokens())
