@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from nnkit import ops
 from nnkit._autograd import needs_grad
 from nnkit.functional.attention import layout
-from nnkit.modules._indexer import Attended, Scoring, learn
+from nnkit.modules._indexer import Attended, Scoring, entry_losses, learn
 from nnkit.ops.attention.rotate import rotate
 
 
@@ -69,4 +69,5 @@ class AttentionSteps:
         out = self._output(rotate(heads, turns, inverse=True))
         if entries is None or entries.scoring is None or not needs_grad(*entries.scoring):
             return out
-        return learn(out, entries.scoring, Attended(q, kv, lse), chosen, entries.visible, live, self._loss_record())
+        losses = entry_losses(entries.scoring, Attended(q, kv, lse), chosen, entries.visible)
+        return learn(out, losses, live, self._loss_record())

@@ -74,20 +74,13 @@ def score(indexer: Any, x: Tensor, latent: Tensor, turns: Tensor, keys: Tensor) 
     return Scoring(q, keys, indexer.scorer.weights_proj(x))
 
 
-def learn(
-    out: Tensor,
-    scoring: Scoring,
-    attended: Attended,
-    chosen: Tensor | None,
-    visible: Tensor,
-    live: Tensor,
-    mean: Tensor,
-) -> Tensor:
-    """`out`, whose backward also trains the indexer on the `chosen` entries, or without them on all `visible`.
+def entry_losses(scoring: Scoring, attended: Attended, chosen: Tensor | None, visible: Tensor) -> Tensor:
+    """Each token's loss on its `chosen` entries, or without them on all `visible`."""
+    return _dense_losses(scoring, attended, visible) if chosen is None else _losses(*scoring, *attended, chosen)
 
-    The `live` tokens' mean loss is written to `mean`.
-    """
-    losses = _dense_losses(scoring, attended, visible) if chosen is None else _losses(*scoring, *attended, chosen)
+
+def learn(out: Tensor, losses: Tensor, live: Tensor, mean: Tensor) -> Tensor:
+    """`out`, whose backward also runs that of each token's loss. The `live` tokens' mean is written to `mean`."""
     if not is_transformed():
         mean.copy_(losses.detach().sum() / live.sum().clamp_min(1))
     return _WithLosses.apply(out, losses)
@@ -95,10 +88,11 @@ def learn(
 
 def _losses(q: Tensor, keys: Tensor, weights: Tensor, own_q: Tensor, kv: Tensor, lse: Tensor, chosen: Tensor) -> Tensor:
     """For each token, KL(the attention that its chosen entries got ‖ the softmax of their scores)."""
-    return _divergence(attention_shares(own_q, kv, chosen, lse), indexer_scores(q, keys, weights, chosen), chosen)
+    return divergence(attention_shares(own_q, kv, chosen, lse), indexer_scores(q, keys, weights, chosen), chosen)
 
 
-def _divergence(shares: Tensor, scores: Tensor, chosen: Tensor) -> Tensor:
+def divergence(shares: Tensor, scores: Tensor, chosen: Tensor) -> Tensor:
+    """KL(the normalised `shares` ‖ the softmax of `scores`), over the slots in which `chosen` is not -1."""
     limits = torch.finfo(scores.dtype)
     target = shares / shares.sum(-1, keepdim=True).clamp_min(limits.tiny)
     predicted = scores.where(chosen >= 0, limits.min / 2).log_softmax(-1)

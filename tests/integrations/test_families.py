@@ -12,7 +12,10 @@ from tests.integrations.families import BUILDERS, assert_same_step, pair, step
 from tests.integrations.models import assert_close, tokens
 
 patch = nnkit.integrations.transformers.patch
-pytestmark = [pytest.mark.parametrize("family", BUILDERS), pytest.mark.filterwarnings("error:nnkit leaves")]
+pytestmark = [
+    pytest.mark.parametrize("family", BUILDERS),
+    pytest.mark.filterwarnings("error:nnkit leaves", "ignore:Qwen4's indexer"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +110,13 @@ def test_only_this_instance_changes_and_copies_stay_patched(family, device):
     copied = pickle.loads(pickle.dumps(fresh))
     assert [type(each) for each in copied.modules()] == [type(each) for each in fresh.modules()]
     assert_close(copied(input_ids=ids).logits, expected.logits)
+
+
+def test_it_saves_as_the_original_does(family, tmp_path):
+    for name, model in zip(("ours", "plain"), pair(family, "cpu"), strict=True):
+        model.get_decoder().save_pretrained(tmp_path / name)
+    for file in ("config.json", "model.safetensors"):
+        assert (tmp_path / "ours" / file).read_bytes() == (tmp_path / "plain" / file).read_bytes()
 
 
 def test_a_hook_on_what_would_be_bypassed_still_runs(family, device):

@@ -121,7 +121,7 @@ def test_the_indexer_learns_the_attention_of_its_choice(family, device, dense):
     target = target / target.sum(-1, keepdim=True).clamp_min(1e-30)
     scores = (torch.einsum("bshd,bpd->bshp", q, keys).relu() * weights[..., None]).sum(2) / q[0, 0].numel() ** 0.5
     predicted = scores.gather(-1, pools.long().clamp_min(0)).where(chosen, -1e9).log_softmax(-1)
-    loss = (-(target * predicted).sum(-1) * seen["y"].grad.square().mean(-1).sqrt()).sum()
+    loss = (-(target * predicted).sum(-1) * seen["y"].grad.norm(dim=-1)).sum()
     parameters = list(attention.indexer.parameters())
     for parameter, expected in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
         assert expected.any()
@@ -161,7 +161,8 @@ def test_an_adapter_on_the_absorbed_projection_trains(device):
 @rotary_families
 @pytest.mark.skipif(hasattr(transformers.masking_utils, "create_compression_mask"), reason="takes no 4-D mask")
 def test_a_custom_mask_is_left_to_transformers(family, device):
-    assert_same_step(*pair(family, device), tokens(device), attention_mask=torch.randn(2, 1, 12, 12, device=device))
+    with pytest.warns(RuntimeWarning, match="attention_mask.*does not learn"):
+        assert_same_step(*pair(family, device), tokens(device), attention_mask=torch.randn(2, 1, 12, 12, device=device))
 
 
 @rotary_families

@@ -1,5 +1,6 @@
 """A patched V4's attention: padding, packing, the indexer's learning, the cache, and the calls that it hands over."""
 
+import contextlib
 import copy
 import functools
 
@@ -166,10 +167,10 @@ def test_a_cache_continues_unless_it_cannot_hold_the_batch(pair, device):
     with pytest.raises(ValueError, match="filled from packed position_ids"):
         continued(ours, position_ids=PACKED.to(device))
     mask[0, :3] = 0
-    if SKIPS_PADDING:
+    with contextlib.nullcontext() if SKIPS_PADDING else pytest.warns(RuntimeWarning, match="compresses padding"):
         assert_close(*(continued(model, attention_mask=mask[:, :12]) for model in pair))
-    else:
-        with pytest.raises(ValueError, match="asked for with use_cache=True"):
+    if not SKIPS_PADDING:
+        with torch.enable_grad(), pytest.raises(ValueError, match="cache: pass use_cache=True"):
             continued(ours, attention_mask=mask[:, :12])
 
 
@@ -207,9 +208,25 @@ def test_what_transformers_must_run_is_right_and_not_silent(device, settings, ca
         step(ours, position_ids=PACKED.to(device))
 
 
-def test_packing_without_position_ids_is_refused():
-    with pytest.raises(ValueError, match="position_ids: expected them to mark packed documents"):
-        patch(tiny("deepseek_v4"))(tokens(batch=1), cu_seq_lens_q=torch.tensor([0, 5, 12]))
+@torch.no_grad()
+def test_positions_may_count_the_padding_on_the_left(pair, device):
+    model, ids, columns = pair[0], tokens(device, 1, 20), torch.arange(20, device=device)[None]
+    mask, alone, cache = columns >= 3, pair[1](ids[:, 3:]).logits, transformers.DynamicCache(config=pair[0].config)
+    assert_close(model(ids, mask, columns).logits[:, 3:], alone)
+    if SKIPS_PADDING:
+        model(ids[:, :12], mask[:, :12], columns[:, :12], cache)
+        assert_close(model(ids[:, 12:], mask, columns[:, 12:], cache).logits, alone[:, 9:])
+
+
+def test_dense_attention_sees_every_entry_and_trains_the_indexer(device):
+    (ours, plain), ids = built(device), tokens(device, 2, 19)
+    ours.model.layers[1].self_attn.dense = True
+    plain.model.layers[1].self_attn.compressor.indexer.index_topk = 19
+    output, grads = train_step(ours, ids)
+    assert_close(output.logits, plain(ids).logits)
+    assert all(grads[name].any() for name, _ in ours.named_parameters())
+    with pytest.raises(ValueError, match="dense: expected False where output_attentions"):
+        ours(ids, output_attentions=True)
 
 
 @pytest.mark.parametrize("counted", [{}, {"num_items_in_batch": 50}])

@@ -25,14 +25,14 @@ from nnkit.integrations.transformers._part import Part
 from nnkit.integrations.transformers._router import TopKRouter
 from nnkit.integrations.transformers._swiglu import MLP
 from nnkit.integrations.transformers._v4_attention import Attention, Compressor, LearningIndexer
-from nnkit.integrations.transformers._v4_model import Model
+from nnkit.integrations.transformers._v4_model import CompressingModel
 from nnkit.modules._roles import HoldsMixing
 
 _DEFAULTS = layer_defaults(original.DeepseekV4DecoderLayer)
 _SCORING = {SqrtSoftplusActivation: "sqrtsoftplus", nn.Sigmoid: "sigmoid"}
 
 
-class DeepseekV4Model(Model, original.DeepseekV4Model):
+class DeepseekV4Model(CompressingModel, original.DeepseekV4Model):
     pass
 
 

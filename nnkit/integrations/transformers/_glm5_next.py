@@ -8,7 +8,9 @@ from torch.nn import functional as F
 from transformers.models.glm5_next import modeling_glm5_next as original
 
 from nnkit.integrations.transformers._experts import Experts
+from nnkit.integrations.transformers._guards import READS_BOUNDS, refuse_packed
 from nnkit.integrations.transformers._latent_attention import LatentAttention
+from nnkit.integrations.transformers._latent_model import LatentModel
 from nnkit.integrations.transformers._mhc import DecoderLayer, HyperConnection, as_keywords, layer_defaults, run_blocks
 from nnkit.integrations.transformers._moe import MoE, padding_for
 from nnkit.integrations.transformers._router import GroupedRouter
@@ -18,6 +20,15 @@ from nnkit.integrations.transformers._token_indexer import Sequences, TokenIndex
 _DEFAULTS = layer_defaults(original.Glm5NextTextDecoderLayer)
 # What the layer and its linear attention call the cache. The second pair is transformers 5.17's.
 _CACHE, _LINEAR_CACHE = ("cache", "cache") if "cache" in _DEFAULTS else ("past_key_values", "cache_params")
+
+
+class Glm5NextTextModel(LatentModel, original.Glm5NextTextModel):
+    def _prepare(self, inputs: Tensor, call: dict[str, Any]) -> dict[str, Any]:
+        # Its linear attention hands these to its kernels under the names that they came with.
+        has_bounds = READS_BOUNDS and all(call.get(name) is not None for name in ("seq_idx", "cu_seqlens"))
+        if "linear_attention" in self.config.layer_types and not has_bounds:
+            refuse_packed(inputs, call, "the model has linear attention")
+        return super()._prepare(inputs, call)
 
 
 class Glm5NextTextDecoderLayer(DecoderLayer, original.Glm5NextTextDecoderLayer):
@@ -62,7 +73,6 @@ class Glm5NextTextMLP(MLP, original.Glm5NextTextMLP):
 
 
 class Glm5NextTextAttention(LatentAttention, original.Glm5NextTextAttention):
-    _defaults = layer_defaults(original.Glm5NextTextAttention)
     _eager = staticmethod(original.eager_attention_forward)
 
     def _outputs(self, y: Tensor, weights: Tensor | None, indices: Tensor) -> tuple[Tensor | None, ...]:

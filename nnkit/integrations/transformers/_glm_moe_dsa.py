@@ -5,6 +5,7 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as original
 
 from nnkit.integrations.transformers._experts import Experts
 from nnkit.integrations.transformers._latent_attention import LatentAttention
+from nnkit.integrations.transformers._latent_model import LatentModel
 from nnkit.integrations.transformers._mhc import layer_defaults
 from nnkit.integrations.transformers._moe import MoE
 from nnkit.integrations.transformers._plain_layer import PlainLayer
@@ -12,13 +13,15 @@ from nnkit.integrations.transformers._router import GroupedRouter
 from nnkit.integrations.transformers._token_indexer import RotaryIndexer
 
 
+class GlmMoeDsaModel(LatentModel, original.GlmMoeDsaModel):
+    _makes_square_mask = hasattr(original, "create_causal_mask")
+
+
 class GlmMoeDsaDecoderLayer(PlainLayer, original.GlmMoeDsaDecoderLayer):
     _defaults = layer_defaults(original.GlmMoeDsaDecoderLayer)
-    _gets_square_mask = hasattr(original, "create_causal_mask")
 
 
 class GlmMoeDsaAttention(LatentAttention, original.GlmMoeDsaAttention):
-    _defaults = layer_defaults(original.GlmMoeDsaAttention)
     _eager = staticmethod(original.eager_attention_forward)
     _rotate = staticmethod(original.apply_rotary_pos_emb_interleave)
 

@@ -5,6 +5,7 @@ attend to the latents themselves. A call that continues a cache, or brings a mas
 """
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,15 +18,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from nnkit import ops
 from nnkit._autograd import needs_grad
-from nnkit.integrations.transformers._mhc import as_keywords
-from nnkit.integrations.transformers._part import Part, cache_in, can_bypass, hand_over
-from nnkit.integrations.transformers._pools import is_readable
+from nnkit.integrations.transformers._documents import number_tokens
+from nnkit.integrations.transformers._learning import LearningAttention, stop_learning
+from nnkit.integrations.transformers._mhc import as_keywords, layer_defaults
+from nnkit.integrations.transformers._part import cache_in, can_bypass, hand_over, original_of
 from nnkit.integrations.transformers._token_indexer import Sequences, TokenIndexer
-from nnkit.modules._indexer import _WithLosses
+from nnkit.modules._indexer import learn
 from nnkit.ops.attention.shares import attention_shares
-
-# Later versions cache the latents.
-_CACHES_HEADS = transformers.__version__.startswith("5.17.")
 
 
 class _Result(NamedTuple):
@@ -36,30 +35,48 @@ class _Result(NamedTuple):
     shares_of: Callable[[Tensor], Tensor]
 
 
-class LatentAttention(Part):
-    # The original's arguments, and the functions of its file.
-    _defaults: dict[str, Any]
+class LatentAttention(LearningAttention):
+    # The functions of the original's file.
     _eager: Callable[..., tuple[Tensor, Tensor]]
     _rotate: Callable[..., tuple[Tensor, Tensor]] | None = None
+    _defaults: dict[str, Any]
+    _caches_heads: bool
 
-    def _takes(self: Any, cache: Any) -> bool:
-        """Whether it can run a call with this cache, given a mask that it can read."""
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        original = original_of(cls)
+        cls._defaults = layer_defaults(original)
+        # Older versions expand the latents before they update the cache. Only the order of the calls shows that.
+        names = inspect.unwrap(original.forward).__code__.co_names
+        cls._caches_heads = "update" in names and "expand_kv" in names[: names.index("update")]
+
+    def _why_not_call(self: Any, cache: Any, mask: Any = None) -> str | None:
         if self.config._attn_implementation not in ("eager", "sdpa", None):
-            return False
+            return f"attn_implementation is {self.config._attn_implementation!r}"
         if not (self.indexer is None or isinstance(self.indexer, TokenIndexer)):
-            return False
-        if not isinstance(cache, transformers.Cache):
-            return cache is None
+            return "some of it is not patched"
+        if not (cache is None or isinstance(cache, transformers.Cache)):
+            return f"the cache is a {type(cache).__name__}"
+        length = 0 if cache is None else cache.get_seq_length(self.layer_idx)
         # Once used, a static cache counts on the device.
-        length = cache.get_seq_length(self.layer_idx)
-        return not isinstance(length, Tensor) and length == 0
+        if isinstance(length, Tensor) or length:
+            return "the cache has held earlier tokens"
+        # It reads bool [B, S], and running counts of the real tokens.
+        if not (mask is None or (isinstance(mask, Tensor) and mask.ndim <= 2 and not mask.is_floating_point())):
+            return "attention_mask is not [batch, length]"
+        return None
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor | None, ...]:
+        if self.dense:
+            raise ValueError(f"dense: expected False, as only DeepSeek-V4 has that mode, got {self.dense}")
         given = as_keywords(self._defaults, args, kwargs)
         mask, cache, indices = given["attention_mask"], cache_in(given), given.get("prev_topk_indices")
-        if not (is_readable(mask) and self._takes(cache)) or (self.indexer is None and indices is None):
+        if reason := self._why_not_call(cache, mask):
+            stop_learning(self, cache, reason)
+        if reason or (self.indexer is None and indices is None):
             return super().forward(hidden_states, *args, **kwargs)  # type: ignore[misc]
-        sequences = Sequences(mask, given.get("position_ids"), given.get("position_embeddings"), cache)
+        numbers: Any = None if self.indexer is None else number_tokens(hidden_states, given)
+        sequences = Sequences(mask, given.get("position_embeddings"), cache, numbers)
 
         q_resid = self.q_a_layernorm(self.q_a_proj(hidden_states))
         q, q_rot, latents, k_rot = self._project(hidden_states, q_resid, sequences)
@@ -74,7 +91,7 @@ class LatentAttention(Part):
         heads, weights, shares_of = (self._attend_densely if dense else self._attend)(q, q_rot, latents, k_rot, indices)
         y = self.o_proj(heads.flatten(2))
         if choice is not None and needs_grad(*choice.scoring):
-            y = _WithLosses.apply(y, choice.losses(shares_of))
+            y = learn(y, choice.losses(shares_of), numbers > 0, self._loss)
         return self._outputs(y, weights, indices)
 
     def _outputs(self, y: Tensor, weights: Tensor | None, indices: Tensor) -> tuple[Tensor | None, ...]:
@@ -90,7 +107,7 @@ class LatentAttention(Part):
             q_rot, k_rot = self._rotate(q_rot, k_rot, *sequences.position_embeddings, unsqueeze_dim=2)
         k_rot = k_rot.transpose(1, 2)
         if sequences.cache is not None:
-            kept = self.expand_kv(latents, k_rot) if _CACHES_HEADS else (latents, k_rot)
+            kept = self.expand_kv(latents, k_rot) if self._caches_heads else (latents, k_rot)
             sequences.cache.update(*kept, self.layer_idx)
         return q, q_rot, latents, k_rot
 

@@ -3,12 +3,11 @@
 import inspect
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from nnkit.integrations.transformers._documents import real_tokens
 from nnkit.integrations.transformers._part import Part
 from nnkit.integrations.transformers._router import Router
-from nnkit.integrations.transformers._v4_tokens import Tokens
 
 
 class MoE(Part):
@@ -34,19 +33,3 @@ def _takes_padding(module: nn.Module, kind: type) -> bool:
     parameters = inspect.signature(module.forward).parameters.values()
     has_room = any(each.name == "real" or each.kind is each.VAR_KEYWORD for each in parameters)
     return has_room and any(isinstance(each, kind) for each in module.modules())
-
-
-def real_tokens(mask: Any, length: int) -> Tensor | None:
-    """bool [batch, length], from any form in which a model gives its layers the mask. None if it tells nothing."""
-    if isinstance(mask, dict):
-        mask = mask.get("sliding_attention")
-    if isinstance(mask, Tokens):
-        return mask.real
-    if not isinstance(mask, Tensor) or mask.ndim not in (2, 4) or mask.shape[-1] < length:
-        return None
-    if mask.ndim == 4:
-        # Only padding may not attend to itself.
-        own = mask[:, 0, :, -length:].expand(-1, length, -1).diagonal(dim1=1, dim2=2)
-        return own if own.dtype == torch.bool else own == 0
-    # A longer one is the running count of real tokens.
-    return mask != 0 if mask.shape[-1] == length else mask[:, -length - 1 :].diff() > 0

@@ -29,6 +29,11 @@ class Part:
         return "nnkit"
 
 
+def original_of(kind: type) -> Any:
+    """The class of transformers' that a patched class stands for. None for a mixin."""
+    return next((each for each in kind.__mro__ if each.__module__.startswith("transformers.")), None)
+
+
 def _bound_forward(module: nn.Module) -> str | None:
     """The attribute in which the instance keeps a forward of its own. accelerate's hooks call `_old_forward`."""
     return next((name for name in ("_old_forward", "forward") if name in vars(module)), None)

@@ -7,10 +7,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.qwen4_exp import modeling_qwen4_exp as original
 
+from nnkit.backend import _warn_once
 from nnkit.functional.engram.conv import TAPS
 from nnkit.functional.engram.hash import MAX_ROWS
 from nnkit.integrations.transformers._experts import Experts
+from nnkit.integrations.transformers._guards import READS_BOUNDS, refuse_packed
+from nnkit.integrations.transformers._learning import REMEDY, trains_indexer
 from nnkit.integrations.transformers._mhc import as_keywords, layer_defaults
+from nnkit.integrations.transformers._model import Model
 from nnkit.integrations.transformers._part import Part, cache_in, can_bypass, hand_over
 from nnkit.ops.engram.conv import engram_conv
 from nnkit.ops.engram.hash import engram_rows
@@ -26,6 +30,25 @@ def _starts(cache: Any, layer: int, state: int) -> bool:
     if cache is None:
         return True
     return not (cache.has_previous_state(layer, state_idx=state) or cache.layers[layer].record_past)
+
+
+class Qwen4ExpTextModel(Model, original.Qwen4ExpTextModel):
+    def _prepare(self, inputs: Tensor, call: dict[str, Any]) -> dict[str, Any]:
+        if not (READS_BOUNDS and all(call.get(name) is not None for name in ("seq_idx", "cu_seq_lens_q"))):
+            positions = call["position_ids"]
+            if positions is not None and positions.ndim == 3:
+                # Three sets are an image's axes, which do not count up. Otherwise the first is the text's.
+                positions = None if len(positions) == 3 else positions[0]
+            reason = "Qwen4's linear attention and n-gram memory cannot see their bounds"
+            refuse_packed(inputs, call | {"position_ids": positions}, reason)
+        if self.training and trains_indexer(self, None):
+            _warn_once(f"Qwen4's indexer gets no gradient, so it does not learn and DDP fails on it. {REMEDY}")
+        return {}
+
+
+class Qwen4ExpTextDecoderLayer(Part, original.Qwen4ExpTextDecoderLayer):
+    # `shard` reads this.
+    _is_unit = True
 
 
 class Qwen4ExpTextNGramEmbedding(Part, original.Qwen4ExpTextNGramEmbedding):

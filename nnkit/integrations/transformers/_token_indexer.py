@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from nnkit import ops
+from nnkit.integrations.transformers._guards import note_packing
 from nnkit.integrations.transformers._indexer import Indexer
 from nnkit.integrations.transformers._pools import find_pools
-from nnkit.modules._indexer import Scoring, _divergence
+from nnkit.modules._indexer import Scoring, divergence
 from nnkit.ops.attention.indexer_scores import indexer_scores
 
 
@@ -17,9 +19,10 @@ class Sequences(NamedTuple):
     """What a layer is told of sequences that start in this call, in transformers' forms."""
 
     mask: Any
-    position_ids: Tensor | None
     position_embeddings: Any
     cache: Any
+    # From `number_tokens`, in a layer that has an indexer.
+    numbers: Any
 
 
 class Choice(NamedTuple):
@@ -33,7 +36,7 @@ class Choice(NamedTuple):
     def losses(self, shares_of: Callable[[Tensor], Tensor]) -> Tensor:
         """[B, S], given how much attention any listed tokens got. A pool's target is the sum over its tokens."""
         shares = shares_of(self.rows.flatten(2))
-        return _divergence(shares.view_as(self.rows).sum(-1), indexer_scores(*self.scoring, self.pools), self.pools)
+        return divergence(shares.view_as(self.rows).sum(-1), indexer_scores(*self.scoring, self.pools), self.pools)
 
 
 class TokenIndexer(Indexer):
@@ -53,9 +56,11 @@ class TokenIndexer(Indexer):
         if sequences.cache is not None:
             with torch.no_grad():
                 self._remember(states.detach(), sequences)
+            if isinstance(sequences.cache, DynamicCache):
+                note_packing(sequences.cache, sequences.numbers)
 
         size, with_tail = self._pooling()
-        pools = find_pools(x, sequences.mask, sequences.position_ids, size)
+        pools = find_pools(sequences.numbers, size)
         batch = torch.arange(x.shape[0], device=x.device).view(-1, 1, 1)
         # transformers may keep this projection in float32.
         weights = self.weights_proj(x.to(self.weights_proj.weight.dtype))

@@ -3,11 +3,12 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as original
 
-from nnkit._precision import at_least_float32, compute_dtype
+from nnkit._precision import compute_dtype
 from nnkit.functional.attention.layout import find_blocks
+from nnkit.integrations.transformers._learning import LearningAttention
 from nnkit.integrations.transformers._mhc import as_keywords, layer_defaults, norm_eps
 from nnkit.integrations.transformers._part import Part
 from nnkit.integrations.transformers._v4_cache import store_entries, store_keys
@@ -65,33 +66,14 @@ class LearningIndexer(Part):
         return score(self, x, latent, prompt.turns, _entries(self, "indexer", x, prompt))
 
 
-class Attention(Part, AttentionSteps):
-    # No buffer, which a cast would round and DDP would overwrite with the first rank's.
-    _loss: Tensor
-
+class Attention(LearningAttention, AttentionSteps):
     @staticmethod
     def _why_not(module: Any) -> str | None:
         widths = [each.head_dim for each in module.modules() if hasattr(each, "head_dim")]
         return f"the kernels rotate heads of even width, got {widths}" if any(each % 2 for each in widths) else None
 
-    def _adopt(self: Any, model: nn.Module) -> None:
-        self._loss = torch.zeros((), dtype=at_least_float32(self.sinks.dtype), device="cpu")
-
-    def _place_loss(self: Any) -> None:
-        """The model calls this. A compiled checkpoint lets the layer write to a tensor, but not replace it."""
-        if self._loss.device != self.sinks.device and not self.sinks.is_meta:
-            self._loss = torch.zeros_like(self._loss, device=self.sinks.device)
-
-    def _loss_record(self) -> Tensor:
-        return self._loss
-
     def _indexer(self: Any) -> Any:
         return getattr(self.compressor, "indexer", None)
-
-    @property
-    def indexer_loss(self) -> Tensor | None:
-        """For logging: the mean KL loss of the last pass that trained the indexer. None if there is no indexer."""
-        return None if self._indexer() is None else self._loss.clone()
 
     def _output(self: Any, heads: Tensor) -> Tensor:
         return self.o_b_proj(self.o_a_proj(heads.flatten(-2).unflatten(-1, (self.config.o_groups, -1))).flatten(-2))
@@ -119,5 +101,6 @@ class Attention(Part, AttentionSteps):
             prompt = Prompt(tokens, blocks.spans, entry_turns, turns, latent, cache, self.layer_idx)
             entries, scoring = self.compressor(x, prompt=prompt)
             kv = torch.cat([entries, kv], -2)
-            seen = Entries(count, blocks.visible, scoring, None if scoring is None else self._indexer().index_topk)
+            topk = None if scoring is None or self.dense else self._indexer().index_topk
+            seen = Entries(count, blocks.visible, scoring, topk)
         return tokens.in_place(self._attend(q, kv, turns, positions, live, self.sliding_window, count, seen)), None

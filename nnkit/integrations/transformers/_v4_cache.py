@@ -7,16 +7,15 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as original
 
-from nnkit import _checks as check
+from nnkit.integrations.transformers._guards import note_packing
 from nnkit.integrations.transformers._v4_tokens import Tokens
 
 # transformers 5.17 compresses padding too, and keeps one count of entries for a whole batch.
 SKIPS_PADDING = hasattr(original, "prepare_compression_groups")
 
-_PACKED = "cache: expected one document in each row, got one that was filled from packed position_ids"
 _PADDED = (
-    "cache: expected one that was asked for with use_cache=True outside training, as this version of transformers "
-    "continues a padded batch only from its own attention, got one that nnkit's has filled"
+    "cache: pass use_cache=True under torch.no_grad() to the call that fills it. This version of transformers "
+    "continues a padded batch only from its own attention, and nnkit's has filled this one"
 )
 
 
@@ -51,22 +50,5 @@ def _counts(real: Tensor) -> Tensor:
 def store_keys(cache: Any, layer: int, tokens: Tokens, keys: Tensor) -> None:
     keys = tokens.in_place(keys).unsqueeze(1)
     cache.update(keys, keys, layer)
-    # What would make decoding from it wrong. Training never decodes, and so does not wait to find out.
     if layer == 0:
-        cache.nnkit_faults = {_PACKED: tokens.are_packed()}
-
-
-def check_faults(cache: Any) -> None:
-    if faults := getattr(cache, "nnkit_faults", None):
-        # One that has been reset is as good as new.
-        for message, fault in faults.items() if cache.get_seq_length() else ():
-            refuse(fault, message)
-        cache.nnkit_faults = {}
-
-
-def refuse(fault: Tensor, message: str) -> None:
-    """Waits for the device where it can, as an assertion there would end the CUDA context."""
-    if torch.compiler.is_compiling():
-        check.require(~fault, message)
-    elif fault:
-        raise ValueError(message)
+        note_packing(cache, (tokens.positions + 1) * tokens.live)

@@ -1,86 +1,64 @@
 """V4's base model. It decides whose attention runs a call, and builds no mask for ours."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as original
-from transformers.utils.output_capturing import _CAN_RECORD_REGISTRY
 
-from nnkit._autograd import needs_grad
-from nnkit.integrations.transformers import _v4_cache as caching
-from nnkit.integrations.transformers._mhc import as_keywords, layer_defaults
-from nnkit.integrations.transformers._moe import real_tokens
-from nnkit.integrations.transformers._part import Part, hand_over
-from nnkit.integrations.transformers._v4_attention import CACHE, Attention
+from nnkit.backend import _warn_once
+from nnkit.integrations.transformers._documents import are_packed, number_tokens
+from nnkit.integrations.transformers._guards import refuse_packed
+from nnkit.integrations.transformers._learning import stop_learning
+from nnkit.integrations.transformers._model import Model
+from nnkit.integrations.transformers._part import Part
+from nnkit.integrations.transformers._v4_attention import CACHE
+from nnkit.integrations.transformers._v4_cache import SKIPS_PADDING
 from nnkit.integrations.transformers._v4_loss import use_chunked_loss
-from nnkit.integrations.transformers._v4_tokens import find_tokens
+from nnkit.integrations.transformers._v4_tokens import order_tokens
 
-_Original: Any = original.DeepseekV4Model
-_DEFAULTS = layer_defaults(_Original)
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
+_COMPRESSES_PADDING = (
+    "This version of transformers compresses padding into the entries that DeepSeek-V4 caches, so padding changes "
+    "the logits after it. Pass use_cache=False, give each prompt its own call, or upgrade transformers"
+)
 
 
-class Model(Part):
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        # transformers looks up what the `output_*` flags record by the class's full name.
-        _CAN_RECORD_REGISTRY.update({str(cls): _Original._can_record_outputs})
-
-    # It answers these from the file that defines the class. Custom code would be saved under other names.
-    is_custom_code = _Original.is_custom_code
-    _can_set_attn_implementation = _Original._can_set_attn_implementation
-    _can_set_experts_implementation = _Original._can_set_experts_implementation
-
+class CompressingModel(Model):
     def _adopt(self, model: nn.Module) -> None:
         for each in model.modules():
             if isinstance(each, original.DeepseekV4ForCausalLM) and each.model is self:
                 use_chunked_loss(each)
 
-    # Trainer picks a dataset's columns by the signature.
-    @functools.wraps(_Original.forward, assigned=("__doc__",), updated=())
-    def forward(self: Any, input_ids: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
-        call = as_keywords(_DEFAULTS, args, kwargs)
-        inputs = call["inputs_embeds"] if input_ids is None else input_ids
-        # Without any, the original says what is missing.
-        if inputs is not None:
-            call |= self._prepare(inputs, call)
-        return super().forward(input_ids=input_ids, **call)  # type: ignore[misc]
-
     def _prepare(self: Any, inputs: Tensor, call: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that make the layers run our attention, or none."""
-        mask, position_ids = call["attention_mask"], call["position_ids"]
-        if position_ids is None and any(call.get(name) is not None for name in ("cu_seq_lens_q", "seq_idx")):
-            raise ValueError("position_ids: expected them to mark packed documents, got only cu_seq_lens_q or seq_idx")
-        caching.check_faults(call[CACHE])
-        if (reason := _why_not_call(self, inputs, call) or _why_not_model(self)) is not None:
-            _leave_to_transformers(self, inputs, call, reason)
-            return {}
+        mask = call["attention_mask"]
+        if (reason := _why_not_call(self, inputs, call) or _why_not_model(self)) is None:
+            numbers = number_tokens(inputs, call)
+            tokens = order_tokens(numbers, is_masked=mask is not None)
+            return {"attention_mask": {"sliding_attention": tokens}} | _positions(self, inputs, call, numbers)
 
-        if torch.is_grad_enabled():
-            for attention in _attentions(self):
-                attention._place_loss()
-        tokens = find_tokens(inputs, mask, position_ids)
-        changes: dict[str, Any] = {"attention_mask": {"sliding_attention": tokens}}
-        if position_ids is None and tokens.real is not None and _compresses(self):
-            # Entries are rotated to positions that leave padding out.
-            changes["position_ids"] = (tokens.real.cumsum(-1) - 1).clamp_min(0)
-        return changes
+        refuse_packed(inputs, call, reason)
+        if any(each.dense and each._indexer() is not None for each in self._attentions()):
+            raise ValueError(f"dense: expected False where {reason}, as transformers' attention has no such mode")
+        stop_learning(self, call[CACHE], reason)
+        if SKIPS_PADDING and isinstance(mask, Tensor) and mask.ndim == 2 and call["position_ids"] is not None:
+            return _positions(self, inputs, call, mask.cumsum(-1))
+        return {}
 
 
-def _attentions(model: Any) -> list[Any]:
-    """Looks inside wrappers too."""
-    return [each for each in model.layers.modules() if isinstance(each, Attention)]
+def _positions(model: Any, inputs: Tensor, call: dict[str, Any], numbers: Tensor) -> dict[str, Tensor]:
+    """An entry is rotated to its place in its document, so ids that only count the columns must give tokens theirs."""
+    if not _compresses(model):
+        return {}
+    given, length = call["position_ids"], inputs.shape[1]
+    columns = torch.arange(numbers.shape[1], device=numbers.device)[-length:]
+    own = (numbers[:, -length:] - 1).clamp_min(0)
+    return {"position_ids": own if given is None else own.where(given.to(own.device) == columns, given.to(own.device))}
 
 
 def _compresses(model: Any) -> bool:
     return any(kind != "sliding_attention" for kind in model.config.layer_types)
-
-
-def _setting(model: Any, call: dict[str, Any], name: str) -> Any:
-    return call.get(name, getattr(model.config, name, None))
 
 
 def _why_not_call(model: Any, inputs: Tensor, call: dict[str, Any]) -> str | None:
@@ -91,18 +69,30 @@ def _why_not_call(model: Any, inputs: Tensor, call: dict[str, Any]) -> str | Non
         return "the cache holds earlier tokens"
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == inputs.shape[:2]):
         return "attention_mask is not [batch, length]"
-    if _setting(model, call, "output_attentions"):
+    if model._setting(call, "output_attentions"):
         return "output_attentions is set"
-    if _setting(model, call, "is_causal") is False:
+    if model._setting(call, "is_causal") is False:
         return "is_causal is False"
-    will_decode = (cache is not None or call["use_cache"]) and not (model.training and torch.is_grad_enabled())
-    if will_decode and mask is not None and not caching.SKIPS_PADDING and _compresses(model) and not mask.all():
-        return "this version's cache holds entries of the padding"
-    return None
+    if SKIPS_PADDING or mask is None or not (_compresses(model) and _may_decode(model, call)) or mask.all():
+        return None
+    # Nothing continues packed rows.
+    if are_packed(number_tokens(inputs, call)):
+        return None
+    if not torch.compiler.is_compiling() and (mask[:, 1:] > mask[:, :-1]).any():
+        _warn_once(_COMPRESSES_PADDING)
+    return "this version's cache holds entries of the padding"
+
+
+def _may_decode(model: Any, call: dict[str, Any]) -> bool:
+    """A cache that only the config asks for counts in plain inference, unless compiled: to check the mask waits."""
+    if call[CACHE] is not None or call["use_cache"]:
+        return not (model.training and torch.is_grad_enabled())
+    is_plain = not (model.training or torch.is_grad_enabled() or torch.compiler.is_compiling())
+    return is_plain and model._setting(call, "use_cache")
 
 
 def _why_not_model(model: Any) -> str | None:
-    attentions, rope = _attentions(model), model.rotary_emb
+    attentions, rope = model._attentions(), model.rotary_emb
     parts = [each for attention in attentions for each in attention.modules() if "compress_rate" in vars(each)]
     if len(attentions) < len(model.layers) or not all(isinstance(each, Part) for each in parts):
         return "some of it is not patched"
@@ -115,19 +105,3 @@ def _why_not_model(model: Any) -> str | None:
         if kind not in _FIXED_ROPES or getattr(rope, f"{name}_attention_scaling") != 1:
             return "its rope scales the scores, or changes with the length"
     return None
-
-
-def _leave_to_transformers(model: Any, inputs: Tensor, call: dict[str, Any], reason: str) -> None:
-    """Its attention mixes packed documents and trains no indexer, and neither may go unnoticed."""
-    mask, length = call["attention_mask"], inputs.shape[1]
-    if call["position_ids"] is not None and length > 1:
-        if isinstance(mask, dict):
-            real = real_tokens(mask.get("compression", next(iter(mask.values()))), length)
-        else:
-            real = mask[:, -length:] if isinstance(mask, Tensor) and mask.ndim == 2 else real_tokens(mask, length)
-        message = f"position_ids: expected one document in each row where {reason}, got packed ones, which would mix"
-        caching.refuse(find_tokens(inputs, real, call["position_ids"]).are_packed(), message)
-    if torch.is_grad_enabled() and (model.training or call[CACHE] is None):
-        indexers = [each for each in model.modules() if isinstance(each, original.DeepseekV4Indexer)]
-        if needs_grad(*(param for each in indexers for param in each.parameters())):
-            hand_over(model, f"{reason}, so its attention runs there and the indexer does not learn")
