@@ -50,9 +50,9 @@ def shard(
     With `expert_parallel`, each rank keeps some of the experts and the tokens come to them. With `shard_tables`, it
     keeps some rows of each Engram table and serves them. Neither is ever gathered.
 
-    Each sublayer of an MHCBlock or of a patched transformers layer is a unit, which FSDP gathers while it runs. `units`
-    names more, as modules or classes. `keep_float32` names units that `param_dtype` leaves alone. Only a unit's first
-    argument is cast.
+    Each sublayer of an MHCBlock is a unit, which FSDP gathers while it runs. So is each layer of a patched transformers
+    model, or with mHC each sublayer. `units` names more, as modules or classes. `keep_float32` names units that
+    `param_dtype` leaves alone. Only a unit's first argument is cast.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected an nn.Module, got {type(model).__name__}")
@@ -73,7 +73,10 @@ def shard(
             kept.append(layer)
             for sublayer in map(layer.get_submodule, layer._sublayer_names):
                 (kept if sublayer in unconverted else named).append(sublayer)
-    # So does attention with its sinks, biases and norms. Each of its projections is a unit.
+        elif getattr(type(layer), "_is_unit", False):
+            # A patched layer without nnkit's mHC.
+            (kept if layer in unconverted else named).append(layer)
+    # Attention gathers its own sinks, biases and norms. Each of its projections is a unit.
     for layer in model.modules():
         if isinstance(layer, AttentionSteps):
             kept.append(layer)

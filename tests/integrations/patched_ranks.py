@@ -11,6 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 
 import nnkit
 from tests.distributed.common import assert_same_on_all_ranks, collectives, hybrid_for, mesh, whole, whole_state
+from tests.integrations.families import pair
 from tests.integrations.models import VOCABULARY, deepseek_v4, tiny
 
 patch = nnkit.integrations.transformers.patch
@@ -46,10 +47,11 @@ def assert_close(found, expected):
 
 
 def with_shard(folder, alone):
-    plain, rows = build(), batches(3)
+    # In float32, rounding alone sets two runs apart by the third step.
+    plain, rows = build().double(), batches(3)
     expected = train(plain, hybrid_for(plain, group=alone), rows)
     for parallel in (False, True):
-        model = nnkit.distributed.shard(build(), mesh(), expert_parallel=parallel)
+        model = nnkit.distributed.shard(build().double(), mesh(), expert_parallel=parallel)
         optimizer = hybrid_for(model)
         with collectives() as seen:
             loads = train(model, optimizer, own(rows[:1]))
@@ -64,7 +66,7 @@ def with_shard(folder, alone):
 
     # The last step is taken by one process, from the ranks' checkpoint.
     dcp.save(dict(enumerate(get_state_dict(model, optimizer))), checkpoint_id=folder)
-    resumed = patch(deepseek_v4())
+    resumed = patch(deepseek_v4()).double()
     optimizer = hybrid_for(resumed, group=alone)
     state = dict(enumerate(get_state_dict(resumed, optimizer)))
     assert list(state[0]) == list(model.state_dict()) == list(tiny("deepseek_v4").state_dict())
@@ -111,6 +113,17 @@ def in_bfloat16():
             assert all(whole(param.grad).any() for name, param in model.named_parameters() if "self_attn" in name)
         assert (output.logits - expected).abs().median() < 0.05
         assert nnkit.amax_gain(model, input_ids=ids).forward == pytest.approx(1, abs=0.2)
+
+
+def with_plain_layers():
+    for family in ("deepseek_v32", "glm_moe_dsa", "qwen4_exp"):
+        model, ids = pair(family, "cpu")[0], batches(1)[0]
+        expected = model(input_ids=ids, use_cache=False).logits
+        nnkit.distributed.shard(model, mesh(), param_dtype=torch.bfloat16)
+        assert all(isinstance(layer, FSDPModule) for layer in model.model.layers)
+        output = model(input_ids=ids, labels=ids, use_cache=False)
+        output.loss.backward()
+        assert (output.logits - expected).abs().median() < 0.05
 
 
 def patched_inside_ddp():

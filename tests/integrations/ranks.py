@@ -117,6 +117,7 @@ def serve(rank, work):
     patched_ranks.with_shard(work / "patched", alone)
     patched_ranks.from_the_meta_device()
     patched_ranks.in_bfloat16()
+    patched_ranks.with_plain_layers()
     patched_ranks.patched_inside_ddp()
     # Once it has had a plugin, accelerate shards for the rest of the process.
     for sharded in (False, True):
