@@ -19,7 +19,7 @@ from nnkit.distributed._units import is_callable, plan_units
 from nnkit.modules._attention_steps import AttentionSteps
 from nnkit.modules._balanced import Balanced
 from nnkit.modules._engram_table import EngramTable
-from nnkit.modules._roles import HoldsMixing, LikeExperts
+from nnkit.modules._roles import HoldsMixing, LikeExperts, WholeLayer
 from nnkit.modules.engram import Engram
 from nnkit.modules.moe import Experts
 
@@ -73,8 +73,7 @@ def shard(
             kept.append(layer)
             for sublayer in map(layer.get_submodule, layer._sublayer_names):
                 (kept if sublayer in unconverted else named).append(sublayer)
-        elif getattr(type(layer), "_is_unit", False):
-            # A patched layer without nnkit's mHC.
+        elif isinstance(layer, WholeLayer):
             (kept if layer in unconverted else named).append(layer)
     # Attention gathers its own sinks, biases and norms. Each of its projections is a unit.
     for layer in model.modules():

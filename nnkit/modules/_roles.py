@@ -14,6 +14,10 @@ class HoldsMixing:
     _sublayer_names: tuple[str, ...] = ()
 
 
+class WholeLayer:
+    """A decoder layer without nnkit's mHC, which FSDP gathers whole."""
+
+
 class LikeExperts:
     """A module with the parameters, the forward and the formula of `Experts`."""
 

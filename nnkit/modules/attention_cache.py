@@ -1,5 +1,6 @@
 """What `CompressedAttention` carries from one piece of a sequence to the next."""
 
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from nnkit import _checks as check
 from nnkit._torch import in_backward
-from nnkit.backend import _warn_once
 from nnkit.functional.attention.layout import rows_of
 
 
@@ -77,7 +77,8 @@ def with_entries(stored: Tensor, entries: Tensor, count: Tensor, capacity: int) 
     Until the count moves, nothing reads those rows. The last row of the capacity takes the blank entries that overrun.
     """
     if stored.dtype != entries.dtype and not torch.compiler.is_compiling():
-        _warn_once(f"each call converts a whole cache of {stored.dtype}: give new_cache dtype={entries.dtype}")
+        message = f"each call converts a whole cache of {stored.dtype}: give new_cache dtype={entries.dtype}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     rows = (count.unsqueeze(-1) + torch.arange(entries.shape[-2], device=count.device)).clamp_max(capacity - 1)
     rows = rows.unsqueeze(-1).expand_as(entries)
     stored.scatter_(-2, rows, entries.detach().to(stored.dtype))

@@ -87,15 +87,14 @@ def test_where_it_cannot_raise_a_full_sequence_gets_nan_and_the_others_go_on(dev
     assert_close(layer(x[:, 7:8], cache=cache)[0], layer(x[0, :8])[7:])
 
 
-def test_a_cache_of_another_dtype_warns_and_an_input_is_refused(monkeypatch):
+def test_a_cache_of_another_dtype_warns_and_an_input_is_refused(recwarn):
     layer, x = small_layer("cpu"), torch.randn(5, WIDTH)
     with pytest.raises(TypeError, match=r"x: expected the projections' dtype torch\.float32"):
         layer(x.half())
-    monkeypatch.setattr("nnkit.modules.attention_cache._warn_once", warn := mock.Mock())
     layer(x, cache=layer.new_cache(max_length=9))
-    assert not warn.called
+    assert not recwarn
     layer(x, cache=layer.new_cache(max_length=9, dtype=torch.float16))
-    assert "dtype=torch.float32" in warn.call_args.args[0]
+    assert "dtype=torch.float32" in str(recwarn[0].message)
 
 
 def test_torch_func_gives_the_same_gradients():

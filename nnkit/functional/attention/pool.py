@@ -35,6 +35,7 @@ def pool(values: Tensor, gates: Tensor, bias: Tensor, spans: Tensor, blocks: int
     (own_values, present), (own_gates, _) = (
         rows_at(rearrange(each.to(dtype), "... l (b d) -> ... (l b) d", b=blocks), parts) for each in (values, gates)
     )
-    logits = own_gates + rearrange(bias.to(dtype), "r (b d) -> (b r) d", b=blocks)
+    # einops notes each new type of tensor, which a compiled checkpoint forbids, and this one is a Parameter.
+    logits = own_gates + torch.cat(bias.to(dtype).chunk(blocks, -1))
     shares = logits.where(present.unsqueeze(-1), torch.finfo(dtype).min).softmax(-2)
     return (shares * own_values).sum(-2).to(values.dtype)

@@ -7,14 +7,13 @@ from torch import Tensor
 from nnkit.integrations.transformers._mhc import as_keywords
 from nnkit.integrations.transformers._moe import padding_for
 from nnkit.integrations.transformers._part import Part
+from nnkit.modules._roles import WholeLayer
 
 
-class PlainLayer(Part):
+class PlainLayer(Part, WholeLayer):
     """Patched to tell its router which tokens are padding."""
 
     _defaults: dict[str, Any]
-    # `shard` reads this.
-    _is_unit = True
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         kwargs = as_keywords(self._defaults, args, kwargs)

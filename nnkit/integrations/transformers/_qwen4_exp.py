@@ -16,6 +16,7 @@ from nnkit.integrations.transformers._learning import REMEDY, trains_indexer
 from nnkit.integrations.transformers._mhc import as_keywords, layer_defaults
 from nnkit.integrations.transformers._model import Model
 from nnkit.integrations.transformers._part import Part, cache_in, can_bypass, hand_over
+from nnkit.modules._roles import WholeLayer
 from nnkit.ops.engram.conv import engram_conv
 from nnkit.ops.engram.hash import engram_rows
 
@@ -46,9 +47,8 @@ class Qwen4ExpTextModel(Model, original.Qwen4ExpTextModel):
         return {}
 
 
-class Qwen4ExpTextDecoderLayer(Part, original.Qwen4ExpTextDecoderLayer):
-    # `shard` reads this.
-    _is_unit = True
+class Qwen4ExpTextDecoderLayer(Part, WholeLayer, original.Qwen4ExpTextDecoderLayer):
+    pass
 
 
 class Qwen4ExpTextNGramEmbedding(Part, original.Qwen4ExpTextNGramEmbedding):
