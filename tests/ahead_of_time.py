@@ -3,7 +3,7 @@
     python -m tests.ahead_of_time sm_90
 
 It runs the real launchers on meta tensors with a stand-in driver, so it compiles what a GPU would get.
-`--quick` leaves out the variants that are longest to compile.
+`--quick` leaves out the variants that are longest to compile, and `--tuned` all but each op's first.
 """
 
 import functools
@@ -113,7 +113,7 @@ def trace_muon(count):
     muon.descend("triton", rows.bfloat16(), rows.bfloat16(), scalar, 1.0, 0.1, seed, count)
 
 
-def main(name, extremes):
+def main(name, *flags):
     compiled, report = compile_instead_of_launching(name), []
 
     def record(op, variant, run, warm_ups):
@@ -129,8 +129,8 @@ def main(name, extremes):
     for case in (CASES[op] for op in IMPLEMENTED):
         wide_example = case.example | ({"width": 4096} if "width" in case.example else {})
         shape = case.shapes[0] if case.shapes else Shape(0, wide_example)
-        for variant in case.variants:
-            if extremes or not variant.slow:
+        for variant in case.variants[: 1 if "--tuned" in flags else None]:
+            if not (variant.slow and "--quick" in flags):
                 sizes = shape.sizes | variant.sizes | ({} if name == "sm_90" else variant.quicker_sizes)
                 run = functools.partial(trace, case, dtype=variant.dtype or shape.dtype, sizes=sizes)
                 record(case.name, variant.name, run, case.token_classes)
@@ -141,4 +141,4 @@ def main(name, extremes):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], extremes="--quick" not in sys.argv)
+    main(*sys.argv[1:])

@@ -14,20 +14,24 @@ from tests.ahead_of_time import TARGETS
 from tests.kernel_names import KERNEL_NAMES
 
 ROOT = Path(__file__).parents[2]
+IS_THOROUGH = os.environ.get("HYPOTHESIS_PROFILE") == "thorough"
+# Each target takes minutes. sm_80's tiles are also those of gfx942 and sm_120, and sm_90's are sm_100's.
+FLAGS = {"sm_80": [], "sm_90": ["--quick"], "sm_100": ["--tuned"], "gfx942": ["--tuned"]}
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", TARGETS if IS_THOROUGH else FLAGS)
 def test_kernels_compile(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.ahead_of_time", target]
-    # The extremes of shared memory take a third of the time. sm_80's tiles are also gfx942's, and sm_90's run on a GPU.
-    command += ["--quick"] if target != "sm_80" and os.environ.get("HYPOTHESIS_PROFILE") != "thorough" else []
+    flags = [] if IS_THOROUGH else FLAGS[target]
+    command = [sys.executable, "-m", "tests.ahead_of_time", target, *flags]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     assert "FP_FUSION" not in done.stderr, "a launch leaves enable_fp_fusion unset"
 
     report = json.loads(done.stdout)
-    assert {kernel["kernel"] for entry in report for kernel in entry["kernels"]} == KERNEL_NAMES["triton"]
+    if "--tuned" not in flags:
+        expected = {name for name in KERNEL_NAMES["triton"] if target == "sm_90" or not name.endswith("_on_hopper")}
+        assert {kernel["kernel"] for entry in report for kernel in entry["kernels"]} == expected
     for entry in report:
         assert entry["again"] == 0, f"a new token count compiled {entry['op']} again"
         for kernel in entry["kernels"]:

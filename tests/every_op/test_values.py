@@ -42,8 +42,10 @@ def test_every_op_has_a_case_and_its_definitions_signature():
 
 @every_case
 def test_matches_the_definition(case, backend, device):
-    # TileLang compiles each example anew, where Triton has its interpreter.
-    @settings(max_examples=settings().max_examples // (3 if backend == "tilelang" else 1))
+    # TileLang compiles each example anew, and Triton's interpreter is slow.
+    divisor = 3 if backend == "tilelang" else 2 if (backend, device.type) == ("triton", "cpu") else 1
+
+    @settings(max_examples=settings().max_examples // divisor)
     @given(data=st.data(), lead=LEADS, dtype=st.sampled_from(DTYPES), seed=st.integers(0, 2**16))
     def check(data, lead, dtype, seed):
         arguments = case.inputs(Maker(lead, dtype, device, seed), **data.draw(case.sizes))

@@ -72,7 +72,9 @@ def tile_for(q: Tensor, values: int, operands: int) -> Tile:
     room = (216 if device.large_shared_memory and q.element_size() == 2 else 64) * 1024 // size
     rows = next((rows for rows in (64, 32) if rows <= heads and rows * operands + 64 <= room), 16)
     room -= rows * operands
-    keys = next((keys for keys in (64, 32) if keys < room and keys * q.element_size() <= 128), 16)
+    # With 64 keys, float32 and the indexer's backward would spill.
+    most = 64 if q.element_size() == 2 and operands < 3 else 32
+    keys = next((keys for keys in (most, 32) if keys < room), 16)
     # At that size, backward has no registers left for a pipeline, and Blackwell's takes too much shared memory.
     stages = 1 if rows * size >= 2**16 and (operands > 1 or not device.has_gluon) else max(min(room // keys, 3), 1)
     return Tile(rows, keys, 8 if rows * size >= 2**15 else 4, stages)
