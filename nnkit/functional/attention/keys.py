@@ -32,5 +32,6 @@ def rows_at(rows: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     present = (indices >= 0) & (indices < length)
     firsts = torch.arange(math.prod(lead), device=rows.device).view(*lead, 1, 1) * length
     table = F.pad(rows.reshape(-1, width), (0, 0, 1, 0))
-    # Unlike indexing, an embedding sums its gradient in a fixed order on every device.
-    return F.embedding((firsts + indices + 1).where(present, 0), table), present
+    at = (firsts + indices + 1).where(present, 0)
+    # Each sums its gradient in a fixed order there. On the other's device, it may use atomics.
+    return table[at] if table.is_cuda else F.embedding(at, table), present
