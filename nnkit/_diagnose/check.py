@@ -22,7 +22,7 @@ from nnkit._diagnose.text import field, one_line, say
 from nnkit.backend import IMPLEMENTED
 
 _PACKAGE = Path(__file__).parents[1]
-_SUBJECT, _FIGURES = "{:<26}{:<10}{:<9}", "{:>9}{:>10}  "
+_SUBJECT, _FIGURES = "{:<28}{:<10}{:<9}", "{:>9}{:>10}  "
 
 
 class Row(NamedTuple):
