@@ -161,20 +161,18 @@ class CompressedAttention(AttentionSteps, Layer):
         if is_plain and product_dtype(x) != product_dtype(first.weight):
             raise TypeError(f"x: expected the projections' dtype {first.weight.dtype}, or autocast, got {x.dtype}")
         live = x.new_ones(x.shape[:-1], dtype=torch.bool) if mask is None else mask
-        fits = None if cache is None else caching.check_cache(cache, self._cache_sizes(), live.sum(-1)).unsqueeze(-1)
-        live = live if fits is None else live & fits
-        out = (
-            self._run(x, live, document_ids, cache) if mask is None else self._run_padded(x, live, document_ids, cache)
-        )
-        out = out if fits is None else out.where(fits.unsqueeze(-1), torch.nan)
-        return out if mask is None else out.where(mask.unsqueeze(-1), 0)
+        run = self._run if mask is None else self._run_padded
+        if cache is None:
+            return run(x, live, document_ids, None)
+        fits = caching.check_cache(cache, self._cache_sizes(), live.sum(-1)).unsqueeze(-1)
+        return run(x, live & fits, document_ids, cache).masked_fill((live & ~fits).unsqueeze(-1), torch.nan)
 
-    def _run_padded(self, x: Tensor, mask: Tensor, document_ids: Tensor | None, cache: AttentionCache | None) -> Tensor:
+    def _run_padded(self, x: Tensor, live: Tensor, document_ids: Tensor | None, cache: AttentionCache | None) -> Tensor:
         # With the padding moved to the end, windows and blocks are runs of rows.
-        order = (~mask).argsort(stable=True)
-        x, live = layout.rows_of(x.where(mask.unsqueeze(-1), 0), order), mask.gather(-1, order)
-        out = self._run(x, live, None if document_ids is None else document_ids.gather(-1, order), cache)
-        return layout.rows_of(out, order.argsort())
+        order = (~live).argsort(stable=True)
+        x, moved = layout.rows_of(x.where(live.unsqueeze(-1), 0), order), live.gather(-1, order)
+        out = self._run(x, moved, None if document_ids is None else document_ids.gather(-1, order), cache)
+        return layout.rows_of(out, order.argsort()).where(live.unsqueeze(-1), 0)
 
     def _run(self, x: Tensor, live: Tensor, document_ids: Tensor | None, cache: AttentionCache | None) -> Tensor:
         length, tokens = x.shape[-2], live.sum(-1)

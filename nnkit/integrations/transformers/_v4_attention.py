@@ -10,7 +10,7 @@ from nnkit._precision import compute_dtype
 from nnkit.functional.attention.layout import find_blocks
 from nnkit.integrations.transformers._learning import LearningAttention
 from nnkit.integrations.transformers._mhc import as_keywords, layer_defaults, norm_eps
-from nnkit.integrations.transformers._part import Part
+from nnkit.integrations.transformers._part import Part, cache_in
 from nnkit.integrations.transformers._v4_cache import store_entries, store_keys
 from nnkit.integrations.transformers._v4_tokens import Tokens
 from nnkit.modules._attention_steps import AttentionSteps, Entries
@@ -18,7 +18,6 @@ from nnkit.modules._compressor import compress
 from nnkit.modules._indexer import score
 
 _DEFAULTS = layer_defaults(original.DeepseekV4Attention)
-CACHE = "cache" if "cache" in _DEFAULTS else "past_key_values"
 # After transformers 5.17, the rotary embedding gives each angle once for both channels of its pair.
 _REPEATS = 2 if hasattr(original.DeepseekV4RotaryEmbedding, "recomposition_frequencies") else 1
 
@@ -80,7 +79,7 @@ class Attention(LearningAttention, AttentionSteps):
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
         given = as_keywords(_DEFAULTS, args, kwargs)
-        mask, cache = given["attention_mask"], given[CACHE]
+        mask, cache = given["attention_mask"], cache_in(given)
         tokens = mask.get("sliding_attention") if isinstance(mask, dict) else mask
         if not isinstance(tokens, Tokens):
             return super().forward(hidden_states, *args, **kwargs)  # type: ignore[misc]

@@ -12,8 +12,7 @@ from nnkit.integrations.transformers._documents import are_packed, number_tokens
 from nnkit.integrations.transformers._guards import refuse_packed
 from nnkit.integrations.transformers._learning import stop_learning
 from nnkit.integrations.transformers._model import Model
-from nnkit.integrations.transformers._part import Part
-from nnkit.integrations.transformers._v4_attention import CACHE
+from nnkit.integrations.transformers._part import Part, cache_in
 from nnkit.integrations.transformers._v4_cache import SKIPS_PADDING
 from nnkit.integrations.transformers._v4_loss import use_chunked_loss
 from nnkit.integrations.transformers._v4_tokens import order_tokens
@@ -41,7 +40,7 @@ class CompressingModel(Model):
         refuse_packed(inputs, call, reason)
         if any(each.dense and each._indexer() is not None for each in self._attentions()):
             raise ValueError(f"dense: expected False where {reason}, as transformers' attention has no such mode")
-        stop_learning(self, call[CACHE], reason)
+        stop_learning(self, cache_in(call), reason)
         if SKIPS_PADDING and isinstance(mask, Tensor) and mask.ndim == 2 and call["position_ids"] is not None:
             return _positions(self, inputs, call, mask.cumsum(-1))
         return {}
@@ -62,7 +61,7 @@ def _compresses(model: Any) -> bool:
 
 
 def _why_not_call(model: Any, inputs: Tensor, call: dict[str, Any]) -> str | None:
-    mask, cache = call["attention_mask"], call[CACHE]
+    mask, cache = call["attention_mask"], cache_in(call)
     if cache is not None and type(cache) is not DynamicCache:
         return f"the cache is a {type(cache).__name__}"
     if cache is not None and cache.get_seq_length():
@@ -85,7 +84,7 @@ def _why_not_call(model: Any, inputs: Tensor, call: dict[str, Any]) -> str | Non
 
 def _may_decode(model: Any, call: dict[str, Any]) -> bool:
     """A cache that only the config asks for counts in plain inference, unless compiled: to check the mask waits."""
-    if call[CACHE] is not None or call["use_cache"]:
+    if cache_in(call) is not None or call["use_cache"]:
         return not (model.training and torch.is_grad_enabled())
     is_plain = not (model.training or torch.is_grad_enabled() or torch.compiler.is_compiling())
     return is_plain and model._setting(call, "use_cache")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nnkit import _checks as check
 from nnkit.functional.engram.hash import DEAD
+from nnkit.integrations.transformers._part import cache_in
 from nnkit.integrations.transformers._retrofit import history, state
 from nnkit.integrations.transformers._retrofit.layer import Pass
 from nnkit.integrations.transformers._retrofit.mixin import Mixin
@@ -32,7 +33,7 @@ class Decoder(Mixin):
 
     def forward(self: Any, *args: Any, return_dict: bool | None = None, **kwargs: Any) -> Any:
         given = dict(zip(self._argument_names, args, strict=False)) | kwargs
-        rows, real, cache = {}, None, _cache_in(given)
+        rows, real, cache = {}, None, cache_in(given)
         if self.ngram_hash is not None:
             tokens = self._tokens(given, 0 if cache is None else history.length(cache))
             rows, real = self._rows(tokens, cache), tokens.ids != DEAD
@@ -42,7 +43,7 @@ class Decoder(Mixin):
 
         if output.last_hidden_state.ndim > 3 and self.config.retrofit["streams"]:
             raise ValueError(f"config: expected the model's layers to be its num_hidden_layers of {retrofit.depth}")
-        cache = _cache_in(output) if cache is None else cache
+        cache = cache_in(output) if cache is None else cache
         if self.ngram_hash is not None and cache is not None:
             history.record(cache, tokens.ids, tokens.documents, self.ngram_hash.max_ngram - 1)
         if output.get("hidden_states") is not None:
@@ -85,10 +86,3 @@ class Decoder(Mixin):
         state.upgrade_first_release(self, state_dict, prefix)
         state.check_additions(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *arguments)  # type: ignore[misc]
-
-
-def _cache_in(named: Any) -> Any:
-    # The second is its name in transformers 5.17.
-    return next(
-        (value for key, value in named.items() if key in ("cache", "past_key_values") and value is not None), None
-    )
