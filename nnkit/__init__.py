@@ -21,7 +21,7 @@ from nnkit.modules.moe import Experts, MoE
 from nnkit.modules.ngram_hash import NgramHash
 from nnkit.modules.norm import RMSNorm
 from nnkit.modules.router import Router, Routing
-from nnkit.modules.sampler import TopKSampler
+from nnkit.modules.sampler import Draw, TopKSampler
 from nnkit.modules.stack_cache import StackCache
 from nnkit.modules.token_map import compressed_token_map
 from nnkit.optim import HybridOptimizer, Muon, SinkhornOptimizer, clip_grad_norm_, split_parameters
@@ -31,6 +31,7 @@ _pickled_paths.register()
 __all__ = [
     "AttentionCache",
     "CompressedAttention",
+    "Draw",
     "Engram",
     "EngramCache",
     "EngramGate",

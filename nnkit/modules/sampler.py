@@ -1,12 +1,26 @@
 """Sampling of the next token."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nnkit import _checks as check
 from nnkit.ops.selection.sample import sample
+
+
+class Draw(NamedTuple):
+    """What TopKSampler returns when given `top_logprobs`.
+
+    `logprobs` [...] are after temperature and filtering. The last three are the model's own, before either: the drawn
+    token's [...], and its best tokens with theirs [..., top_logprobs], best first.
+    """
+
+    ids: Tensor
+    logprobs: Tensor
+    model_logprobs: Tensor
+    top_ids: Tensor
+    top_logprobs: Tensor
 
 
 class TopKSampler(nn.Module):
@@ -42,12 +56,14 @@ class TopKSampler(nn.Module):
         seeds: Tensor | None = None,
         positions: Tensor | None = None,
         return_logprobs: bool = False,
+        top_logprobs: int | None = None,
     ) -> Any:
         """int64 ids [...] from logits [..., V], and with `return_logprobs` the logarithm of the chance each had.
 
         A setting given here, as a number or as a tensor [...] with one per row, replaces the module's.
         A row whose own setting is out of range gets its best token, and a logarithm of NaN. With integer `seeds` and
         `positions` [...] in place of a generator, a row's draw does not depend on the other rows.
+        With `top_logprobs`, even 0, the result is a `Draw`.
         """
         check.flag("return_logprobs", return_logprobs)
         per_row = top_k is not None and isinstance(top_k, Tensor)
@@ -55,7 +71,7 @@ class TopKSampler(nn.Module):
         own_top_k: Any = top_k if per_row else None
         if most is not None:
             check.integer("top_k", most, low=-1)
-        ids, logprobs = sample(
+        found = sample(
             logits,
             most if most is not None and most > 0 else None,
             own_top_k,
@@ -65,8 +81,11 @@ class TopKSampler(nn.Module):
             generator,
             seeds,
             positions,
+            top_logprobs,
         )
-        return (ids, logprobs) if return_logprobs else ids
+        if top_logprobs is not None:
+            return Draw(*found)
+        return found if return_logprobs else found[0]
 
     def extra_repr(self) -> str:
         return f"top_k={self.top_k}, temperature={self.temperature}, top_p={self.top_p}, min_p={self.min_p}"

@@ -28,6 +28,7 @@ def check_sample(
     generator: torch.Generator | None,
     seeds: Tensor | None,
     positions: Tensor | None,
+    top_logprobs: int | None,
 ) -> None:
     check.tensor("logits", logits, (..., "vocabulary"))
     rows, device = logits.shape[:-1], logits.device
@@ -36,6 +37,8 @@ def check_sample(
             check.tensor(name, integers, rows, dtypes=check.INDICES, device=device)
     if most is not None:
         check.integer("top_k", most)
+    if top_logprobs is not None:
+        check.integer("top_logprobs", top_logprobs, low=0, high=logits.shape[-1])
     for name, setting, high in (("temperature", temperature, math.inf), ("top_p", top_p, 1.0), ("min_p", min_p, 1.0)):
         if isinstance(setting, Tensor):
             check.tensor(name, setting, rows, device=device)
@@ -75,6 +78,10 @@ def _per_row(setting: float | Tensor, logits: Tensor) -> Tensor:
     return logits.new_full((1,), min(float(setting), HOTTEST), dtype=dtype)
 
 
+def _without_nan(logits: Tensor) -> Tensor:
+    return logits.detach().to(compute_dtype(logits)).nan_to_num(-math.inf, math.inf, -math.inf)
+
+
 def _candidates(
     logits: Tensor, count: int, top_k: int | Tensor, temperature: Tensor, top_p: Tensor, min_p: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -82,7 +89,7 @@ def _candidates(
 
     Each setting broadcasts against [..., 1]. The first mass is always positive.
     """
-    logits = logits.detach().to(compute_dtype(logits)).nan_to_num(-math.inf, math.inf, -math.inf)
+    logits = _without_nan(logits)
     ids = topk_gate(logits, count)
     values = logits.gather(-1, ids)
     best, rank = values[..., :1], torch.arange(count, device=logits.device)
@@ -122,6 +129,16 @@ def _share_of(total: Tensor, bits: Tensor) -> Tensor:
     return share
 
 
+def _model_logprobs(logits: Tensor, drawn: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-probability of the drawn token before any setting, and the ids and those of the `count` best."""
+    logits = _without_nan(logits)
+    best, possible = logits.amax(-1, keepdim=True), logits > -math.inf
+    with no_autocast(logits.device):
+        logprobs = (logits - best).where(logits != best, 0.0).log_softmax(-1).where(possible, -math.inf)
+    ids = topk_gate(logits, count) if count else drawn[..., :0].clone()
+    return logprobs.gather(-1, drawn).squeeze(-1), ids.where(possible.gather(-1, ids), 0), logprobs.gather(-1, ids)
+
+
 def sample(
     logits: Tensor,
     most: int | None,
@@ -132,13 +149,16 @@ def sample(
     generator: torch.Generator | None = None,
     seeds: Tensor | None = None,
     positions: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+    top_logprobs: int | None = None,
+) -> tuple[Tensor, ...]:
     """An id [...] for each row of logits [..., V], and the logarithm of the chance that it had.
 
     A row keeps its `top_k` best, or without that `most`, or without that all. A `top_k` of 0 or -1 keeps all too.
     A row with a setting out of range is greedy, and its logarithm is NaN.
+    With `top_logprobs`, the model's own log-probability [...] of that id follows, and then the ids [..., top_logprobs]
+    and log-probabilities of its best tokens. A place that no possible token fills has id 0 and -inf.
     """
-    check_sample(logits, most, top_k, temperature, top_p, min_p, generator, seeds, positions)
+    check_sample(logits, most, top_k, temperature, top_p, min_p, generator, seeds, positions, top_logprobs)
     vocabulary, valid = logits.shape[-1], _valid_rows(logits, top_k, temperature, top_p, min_p)
     count = min(most or vocabulary, vocabulary) if top_k is None else vocabulary
     kept = count if top_k is None else top_k.where(top_k > 0, vocabulary).unsqueeze(-1)
@@ -156,4 +176,5 @@ def sample(
     drawn, dtype = ids.gather(-1, slot), compute_dtype(logits)
     logprob = (mass.gather(-1, slot).to(dtype) / total.to(dtype)).log()
     logprob = logprob.where(logits.gather(-1, drawn) > -math.inf, -math.inf).where(valid, math.nan)
-    return drawn.squeeze(-1), logprob.squeeze(-1)
+    own = () if top_logprobs is None else _model_logprobs(logits, drawn, top_logprobs)
+    return drawn.squeeze(-1), logprob.squeeze(-1), *own

@@ -14,10 +14,10 @@ from nnkit.ops.selection.topk import MAX_TOPK
 MAX_VOCABULARY = 2**22
 
 
-@kernel(strided=("logits",))
+@kernel(strided=("logits",), mutates=("own_logprobs", "top_ids", "top_logprobs"))
 def sample_forward(
     logits: Tensor,
-    most: int | None,
+    most: int,
     top_ks: Tensor | None,
     temperatures: Tensor | None,
     top_ps: Tensor | None,
@@ -27,18 +27,23 @@ def sample_forward(
     min_p: float,
     seeds: Tensor,
     positions: Tensor | None,
-    narrow_first: bool,
+    narrows: bool,
+    own_logprobs: Tensor | None,
+    top_ids: Tensor | None,
+    top_logprobs: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     return logits.new_empty(logits.shape[:-1], dtype=torch.int64), floats(logits, *logits.shape[:-1])
 
 
-def _limit(logits: Tensor, *_: object) -> str | None:
+def _limit(logits: Tensor, *rest: Any) -> str | None:
+    if (rest[-1] or 0) > MAX_TOPK:
+        return f"the kernels take top_logprobs of up to {MAX_TOPK}"
     return f"the kernels take vocabularies of up to {MAX_VOCABULARY}" if logits.shape[-1] > MAX_VOCABULARY else None
 
 
 @op(eager.sample, eager.check_sample, limit=_limit, any_dtype=("temperature", "top_p", "min_p"))
-def sample(backend: str, logits: Tensor, most: int | None, top_k: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    temperature, top_p, min_p, generator, seeds, positions = rest
+def sample(backend: str, logits: Tensor, most: int | None, top_k: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    temperature, top_p, min_p, generator, seeds, positions, top_n = rest
     per_row: list[Any] = [None, None, None]
     shared: list[Any] = [temperature, top_p, min_p]
     for at, setting in enumerate(shared):
@@ -46,6 +51,10 @@ def sample(backend: str, logits: Tensor, most: int | None, top_k: Tensor | None,
             per_row[at], shared[at] = (setting, 0.0) if isinstance(setting, Tensor) else (None, float(setting))
     shared[0] = min(shared[0], eager.HOTTEST)
     seeds = eager.random_bits(logits, generator) if seeds is None else seeds
-    narrow_first = most is not None and most <= MAX_TOPK and most < logits.shape[-1]
-    request: list[Any] = [*per_row, *shared, seeds, positions, narrow_first]
-    return sample_forward(backend, logits, most, top_k, *request)
+    *rows, vocabulary = logits.shape
+    most = vocabulary if most is None or most >= vocabulary else most
+    request: list[Any] = [*per_row, *shared, seeds, positions, most < vocabulary and most <= MAX_TOPK]
+    if top_n is None:
+        return sample_forward(backend, logits, most, top_k, *request, None, None, None)
+    own = (floats(logits, *rows), logits.new_empty((*rows, top_n), dtype=torch.int64), floats(logits, *rows, top_n))
+    return *sample_forward(backend, logits, most, top_k, *request, *own), *own

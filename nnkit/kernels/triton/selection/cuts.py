@@ -1,12 +1,13 @@
 """Where top-k and top-p cut a row of logits, found by passes over it instead of a sort.
 
 A row is the tuple (pointer [ROWS, 1], width), and its shape is (best logit, 1/temperature), each [ROWS, 1].
+A row in pieces has a pointer and a width for each piece, and all else [1, 1].
 A NaN fails every comparison here, which keeps it out of every sum.
 """
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import INTERPRETED, loop_bound
+from nnkit.kernels.triton.device import INTERPRETED, loop_bound, narrow
 
 
 @triton.jit
@@ -31,7 +32,7 @@ def mass(logit: tl.tensor, shape: tl.tuple) -> tl.tensor:
 @triton.jit
 def best_logit(row: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
     best = tl.full((row[0].shape[0], COLUMNS), -float("inf"), tl.float32)
-    for step in tl.range(loop_bound(tl.cdiv(row[1], COLUMNS)), loop_unroll_factor=4):
+    for step in range(loop_bound(tl.cdiv(row[1], COLUMNS))):
         logit, _ = load_logits(row, step, COLUMNS)
         best = tl.where(logit > best, logit, best)
     return tl.max(best, 1, keep_dims=True)
@@ -40,7 +41,7 @@ def best_logit(row: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def mass_above(row: tl.tuple, shape: tl.tuple, cut: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     total = tl.zeros((row[0].shape[0], COLUMNS), tl.float32)
-    for step in tl.range(loop_bound(tl.cdiv(row[1], COLUMNS)), loop_unroll_factor=4):
+    for step in range(loop_bound(tl.cdiv(row[1], COLUMNS))):
         logit, _ = load_logits(row, step, COLUMNS)
         total += tl.where(logit > cut, mass(logit, shape), 0.0)
     return tl.sum(total, 1, keep_dims=True)
@@ -52,6 +53,13 @@ def _value_of(key: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     INFINITY: tl.constexpr = 2 ** (DTYPE.primitive_bitwidth - 1) - 2**DTYPE.fp_mantissa_width
     bits = tl.abs(tl.maximum(key, -INFINITY)).to(tl.int32 if tl.float32 == DTYPE else tl.int16)
     return bits.to(DTYPE, bitcast=True).to(tl.float32) * tl.where(key < 0, -1.0, 1.0)
+
+
+@triton.jit
+def _key_of(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The inverse of `_value_of`."""
+    bits = narrow(tl.abs(value), DTYPE).to(tl.int32 if tl.float32 == DTYPE else tl.int16, bitcast=True).to(tl.int32)
+    return tl.where(value < 0, -bits, bits)
 
 
 @triton.jit
@@ -70,29 +78,49 @@ def _row_sums(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def find_cut(row: tl.tuple, shape: tl.tuple, wanted: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
+def _flat(values: tl.tensor) -> tl.tensor:
+    return tl.reshape(values, (1, values.numel))
+
+
+@triton.jit
+def find_cut(
+    row: tl.tuple, shape: tl.tuple, wanted: tl.tensor, bracket: tl.tuple, steps: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tuple:
     """The largest logit at which the weight from the best down reaches `wanted`, and the weight above it.
 
-    A token weighs its mass, or 1 if `shape` is None. Each pass tries three pivots, which settles two bits
-    of the cut. Every sum is made in the same order, so a lower pivot's is never smaller.
+    A token weighs its mass, or 1 if `shape` is None. `bracket` is the lowest and the highest that the cut can be.
+    Each pass of `steps` tiles tries three pivots, which settles two bits of the cut. Every sum is made in the same
+    order, so a lower pivot's is never smaller. A row in pieces may get another cut that keeps the same tokens.
     """
     DTYPE: tl.constexpr = row[0].dtype.element_ty
-    BITS: tl.constexpr = DTYPE.primitive_bitwidth
-    key, above = tl.full(wanted.shape, -(2 ** (BITS - 1)), tl.int32), tl.zeros_like(wanted)
-    for done in range(2, BITS + 1, 2):
-        quarter = tl.full((1, 1), 1, tl.int32) << BITS - done
-        keys = (key + quarter, key + quarter + quarter, key + quarter + quarter + quarter)
-        pivots = (_value_of(keys[0], DTYPE), _value_of(keys[1], DTYPE), _value_of(keys[2], DTYPE))
-        low = tl.zeros((wanted.shape[0], COLUMNS), tl.float32)
-        middle, high = low, low
-        for step in tl.range(loop_bound(tl.cdiv(row[1], COLUMNS)), loop_unroll_factor=4):
+    IN_PIECES: tl.constexpr = row[0].shape[0] > wanted.shape[0]
+    # The weight reaches `wanted` at the key `low`, where it is `reached`, and not at `high`, where it is `above`.
+    low, high = _key_of(bracket[0], DTYPE), _key_of(bracket[1], DTYPE) + 1
+    reached, above = tl.full(wanted.shape, float("inf"), tl.float32), tl.zeros_like(wanted)
+    is_open = low + 1 < high
+    while tl.max(is_open.to(tl.int32)) > 0:
+        keys, pivots = (), ()
+        for i in tl.static_range(3):
+            keys += (low + (((high.to(tl.int64) - low) * (i + 1) + 3) >> 2).to(tl.int32),)
+            pivots += (_value_of(keys[i], DTYPE),)
+        first = tl.zeros((row[0].shape[0], COLUMNS), tl.float32)
+        second, third = first, first
+        for step in range(loop_bound(steps)):
             logit, _ = load_logits(row, step, COLUMNS)
             weight = 1.0 if shape is None else mass(logit, shape)
-            low = tl.where(logit >= pivots[0], low + weight, low)
-            middle = tl.where(logit >= pivots[1], middle + weight, middle)
-            high = tl.where(logit >= pivots[2], high + weight, high)
-        totals = _row_sums(low, middle, high)
+            first = tl.where(logit >= pivots[0], first + weight, first)
+            second = tl.where(logit >= pivots[1], second + weight, second)
+            third = tl.where(logit >= pivots[2], third + weight, third)
+        sums = (first, second, third)
+        if IN_PIECES:
+            sums = (_flat(first), _flat(second), _flat(third))
+        totals = _row_sums(sums[0], sums[1], sums[2])
         for i in tl.static_range(3):
-            key = tl.where(totals[i] >= wanted, keys[i], key)
-            above = tl.where(totals[i] >= wanted, above, tl.maximum(above, totals[i]))
-    return _value_of(key, DTYPE), above
+            enough, short = totals[i] >= wanted, totals[2 - i] < wanted
+            low, reached = tl.where(enough, keys[i], low), tl.where(enough, totals[i], reached)
+            high, above = tl.where(short, keys[2 - i], high), tl.where(short, totals[2 - i], above)
+        is_open = low + 1 < high
+        if IN_PIECES:
+            # Otherwise only one token is left between the two.
+            is_open &= reached - above >= 1.5 * mass(_value_of(low, DTYPE), shape)
+    return _value_of(low, DTYPE), above

@@ -41,12 +41,3 @@ def column_past(row: tl.tuple, shape: tl.tuple, kept: tl.tuple, point: tl.tensor
         tile, point = tile + passed.to(tl.int32), point - tl.where(passed, weight, 0)
     running = tl.cumsum(_weights(row, shape, kept, tile, COLUMNS), 1)
     return tile * COLUMNS + tl.sum((running <= point).to(tl.int32), 1, keep_dims=True)
-
-
-@triton.jit
-def split_mix(state: tl.tensor) -> tl.tensor:
-    """One step of SplitMix64, on uint64."""
-    bits = state + 0x9E3779B97F4A7C15
-    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
-    return bits ^ (bits >> 31)

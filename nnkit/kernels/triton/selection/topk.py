@@ -23,15 +23,19 @@ def _group(length: int, k: int) -> int:
     return max(min(power_of_two(math.isqrt(length // k - 1) + 1), CAPACITY // k, 64), 8)
 
 
-def select_from_any_length(rows: Rows, begin: Tensor | None, end: Tensor | None, nan: str, outputs: Outputs) -> None:
-    length, k = rows.places, outputs.indices.shape[-1]
-    groups = Groups()
-    if length > CAPACITY:
-        size, listed = (
-            _group(power_of_two(length), power_of_two(k)),
-            rows.base.new_empty((rows.height, k), dtype=torch.int32),
-        )
-        maxima = group_maxima(rows, begin, end, size, skip_nan=nan == "skip")
+def group_size(rows: Rows, k: int) -> int:
+    """The size of the groups whose maxima narrow these rows, or 0 if one selection takes them whole."""
+    return _group(power_of_two(rows.places), power_of_two(k)) if rows.places > CAPACITY else 0
+
+
+def select_from_any_length(
+    rows: Rows, begin: Tensor | None, end: Tensor | None, nan: str, outputs: Outputs, known: Groups | None = None
+) -> None:
+    """`known` has maxima that another pass has found, for a k at least as large."""
+    k, groups = outputs.indices.shape[-1], Groups()
+    if size := known.size if known else group_size(rows, k):
+        listed = rows.base.new_empty((rows.height, k), dtype=torch.int32)
+        maxima = (known and known.maxima) or group_maxima(rows, begin, end, size, skip_nan=nan == "skip")
         groups = Groups(listed, size, maxima if maxima.length <= CAPACITY else None)
         if groups.maxima is None:
             select_from_any_length(maxima, None, None, "highest", Outputs(listed))
