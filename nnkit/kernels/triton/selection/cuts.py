@@ -68,7 +68,7 @@ def _add_threes(a: tl.tensor, b: tl.tensor, c: tl.tensor, x: tl.tensor, y: tl.te
 
 
 @triton.jit
-def _row_sums(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
+def row_sums(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
     """In one reduction, since its barriers take the time. The interpreter would run that value by value."""
     if INTERPRETED:
         a, b, c = tl.sum(a, 1), tl.sum(b, 1), tl.sum(c, 1)
@@ -78,8 +78,24 @@ def _row_sums(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _flat(values: tl.tensor) -> tl.tensor:
-    return tl.reshape(values, (1, values.numel))
+def _weights_from(
+    row: tl.tuple, shape: tl.tuple, pivots: tl.tuple, steps: tl.tensor, IN_PIECES: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """The weight of the tokens at or above each of three pivots."""
+    first = tl.zeros((row[0].shape[0], COLUMNS), tl.float32)
+    second, third = first, first
+    for step in range(loop_bound(steps)):
+        logit, _ = load_logits(row, step, COLUMNS)
+        weight = 1.0 if shape is None else mass(logit, shape)
+        first = tl.where(logit >= pivots[0], first + weight, first)
+        second = tl.where(logit >= pivots[1], second + weight, second)
+        third = tl.where(logit >= pivots[2], third + weight, third)
+    if IN_PIECES:
+        FLAT: tl.constexpr = (1, first.numel)
+        totals = row_sums(tl.reshape(first, FLAT), tl.reshape(second, FLAT), tl.reshape(third, FLAT))
+    else:
+        totals = row_sums(first, second, third)
+    return totals
 
 
 @triton.jit
@@ -97,30 +113,20 @@ def find_cut(
     # The weight reaches `wanted` at the key `low`, where it is `reached`, and not at `high`, where it is `above`.
     low, high = _key_of(bracket[0], DTYPE), _key_of(bracket[1], DTYPE) + 1
     reached, above = tl.full(wanted.shape, float("inf"), tl.float32), tl.zeros_like(wanted)
-    is_open = low + 1 < high
-    while tl.max(is_open.to(tl.int32)) > 0:
-        keys, pivots = (), ()
-        for i in tl.static_range(3):
-            keys += (low + (((high.to(tl.int64) - low) * (i + 1) + 3) >> 2).to(tl.int32),)
-            pivots += (_value_of(keys[i], DTYPE),)
-        first = tl.zeros((row[0].shape[0], COLUMNS), tl.float32)
-        second, third = first, first
-        for step in range(loop_bound(steps)):
-            logit, _ = load_logits(row, step, COLUMNS)
-            weight = 1.0 if shape is None else mass(logit, shape)
-            first = tl.where(logit >= pivots[0], first + weight, first)
-            second = tl.where(logit >= pivots[1], second + weight, second)
-            third = tl.where(logit >= pivots[2], third + weight, third)
-        sums = (first, second, third)
-        if IN_PIECES:
-            sums = (_flat(first), _flat(second), _flat(third))
-        totals = _row_sums(sums[0], sums[1], sums[2])
-        for i in tl.static_range(3):
-            enough, short = totals[i] >= wanted, totals[2 - i] < wanted
-            low, reached = tl.where(enough, keys[i], low), tl.where(enough, totals[i], reached)
-            high, above = tl.where(short, keys[2 - i], high), tl.where(short, totals[2 - i], above)
+    # Triton 3.6 fails to compile this as a while loop.
+    for _round in range(DTYPE.primitive_bitwidth // 2):
         is_open = low + 1 < high
         if IN_PIECES:
             # Otherwise only one token is left between the two.
             is_open &= reached - above >= 1.5 * mass(_value_of(low, DTYPE), shape)
+        if tl.max(is_open.to(tl.int32)) > 0:
+            keys, pivots = (), ()
+            for i in tl.static_range(3):
+                keys += (low + (((high.to(tl.int64) - low) * (i + 1) + 3) >> 2).to(tl.int32),)
+                pivots += (_value_of(keys[i], DTYPE),)
+            totals = _weights_from(row, shape, pivots, steps, IN_PIECES, COLUMNS)
+            for i in tl.static_range(3):
+                enough, short = totals[i] >= wanted, totals[2 - i] < wanted
+                low, reached = tl.where(enough, keys[i], low), tl.where(enough, totals[i], reached)
+                high, above = tl.where(short, keys[2 - i], high), tl.where(short, totals[2 - i], above)
     return _value_of(low, DTYPE), above

@@ -31,13 +31,13 @@ def _model_logprobs(
     SLOTS: tl.constexpr,
 ) -> None:
     await_inputs()
-    row = tl.full((1, 1), tl.program_id(0), tl.int64)
+    row = tl.program_id(0).to(tl.int64)
     shape, _, masses = load_summary(pieces_ptr, row, pieces, 1.0, True, PIECES)
-    scale = tl.log(tl.sum(masses, 0, keep_dims=True))
+    scale = tl.log(tl.sum(masses))
     logit = load_piece(logits_ptr + row * stride, tl.load(ids_ptr + row), width)
     tl.store(logprobs_ptr + row, tl.where(logit > -float("inf"), tempered(logit, shape) - scale, logit))
     if top_logits_ptr is not None:
-        slot = tl.arange(0, SLOTS)[None, :]
+        slot = tl.arange(0, SLOTS)
         top = load_piece(top_logits_ptr + row * n, slot, n)
         possible = top > -float("inf")
         tl.store(top_logprobs_ptr + row * n + slot, tl.where(possible, tempered(top, shape) - scale, top), slot < n)

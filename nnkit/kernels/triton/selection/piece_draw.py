@@ -17,11 +17,6 @@ _SEARCH, _WARPS = 4096, 8
 
 
 @triton.jit
-def _total(values: tl.tensor) -> tl.tensor:
-    return tl.sum(values, 0, keep_dims=True)
-
-
-@triton.jit
 def _nucleus(
     listed: tl.tuple,
     above: tl.tensor,
@@ -32,19 +27,21 @@ def _nucleus(
     SEARCH: tl.constexpr,
 ) -> tl.tuple:
     """The cut among the listed tokens, and for each piece how many ties it keeps, and all its kept mass."""
-    steps, wanted = tl.cdiv(tl.max(listed[1]), SEARCH), wanted - _total(above)
-    cut, reached = find_cut(listed, shape, wanted, bracket, steps, SEARCH)
+    steps, zero = tl.cdiv(tl.max(listed[1]), SEARCH), tl.zeros((1, 1), tl.float32)
+    row, wanted = (listed[0][:, None], listed[1][:, None]), wanted - tl.sum(above)
+    cut, reached = find_cut(row, shape, wanted + zero, (bracket[0] + zero, bracket[1] + zero), steps, SEARCH)
+    cut, reached = tl.reshape(cut, ()), tl.reshape(reached, ())
     masses = tl.zeros((above.shape[0], SEARCH), tl.float32)
     ties = masses
     for step in range(loop_bound(steps)):
-        logit, _ = load_logits(listed, step, SEARCH)
+        logit, _ = load_logits(row, step, SEARCH)
         masses += tl.where((logit > cut) & (tempered(logit, shape) >= lowest), mass(logit, shape), 0.0)
         ties += (logit == cut).to(tl.float32)
-    ties, each = tl.sum(ties, 1, keep_dims=True), tl.where(tempered(cut, shape) >= lowest, mass(cut, shape), 0.0)
+    ties, each = tl.sum(ties, 1), tl.where(tempered(cut, shape) >= lowest, mass(cut, shape), 0.0)
     # The first ties are kept.
-    left = tl.ceil(tl.div_rn(wanted - reached, tl.maximum(each, 2.0**-100))) - (tl.cumsum(ties, 0) - ties)
+    left = tl.ceil(tl.div_rn(wanted - reached, tl.maximum(each, 2.0**-100))) - (tl.cumsum(ties) - ties)
     ties = tl.minimum(tl.maximum(left, 0.0), ties)
-    return cut, ties, above + tl.sum(masses, 1, keep_dims=True) + ties * each
+    return cut, ties, above + tl.sum(masses, 1) + ties * each
 
 
 @jit_kernel(do_not_specialize=["most", "pieces"])
@@ -74,15 +71,14 @@ def _draw_by_piece(
     COLUMNS: tl.constexpr,
 ) -> None:
     await_inputs()
-    row, piece = tl.full((1, 1), tl.program_id(0), tl.int64), tl.arange(0, PIECES)[:, None]
-    row_ptr, top_k = logits_ptr + tl.program_id(0) * stride, top_k_of(top_ks_ptr, most, width, row)
-    if top_ks_ptr is not None:  # noqa: SIM102 (only this test is made at compile time)
-        if tl.max(top_k) < width:
-            return
+    row, piece = tl.program_id(0).to(tl.int64), tl.arange(0, PIECES)
+    row_ptr, top_k = logits_ptr + row * stride, top_k_of(top_ks_ptr, most, width, row)
+    if top_k < width:
+        return
     pointers, bits = (temperatures_ptr, top_ps_ptr, min_ps_ptr), random_share(seeds_ptr, positions_ptr, row)
     heat, share, lowest, valid = shares_of(pointers, (temperature, top_p, min_p), top_k, row)
     shape, peaks, masses = load_summary(pieces_ptr, row, pieces, tl.div_rn(1.0, heat), False, PIECES)
-    cut, ties = tl.full((1, 1), -float("inf"), tl.float32), tl.zeros_like(masses)
+    cut, ties = tl.full((), -float("inf"), tl.float32), tl.zeros_like(masses)
 
     if bounds_ptr is not None:
         at, exists = tallies_ptr + row * 3 * pieces + piece, piece < pieces
@@ -90,12 +86,12 @@ def _draw_by_piece(
         counts = tl.load(at + 2 * pieces, exists, other=0.0)
         low, high = tl.load(bounds_ptr + row * 5), tl.load(bounds_ptr + row * 5 + 1)
         # The best token's mass is 1, so it is always kept.
-        wanted, is_listed = tl.maximum(share * _total(masses), 1.0), (heat > 0) & (shape[0] > -float("inf"))
-        masses, is_short = above + within, _total(above) + _total(within) < wanted
+        wanted, is_listed = tl.maximum(share * tl.sum(masses), 1.0), (heat > 0) & (shape[0] > -float("inf"))
+        masses, is_short = above + within, tl.sum(above) + tl.sum(within) < wanted
         # Where the bracket reaches min-p's cut and still falls short, that is the only cut.
-        if tl.max((is_listed & (share < 1) & ((is_short == 0) | (tempered(low, shape) > lowest))).to(tl.int32)) > 0:
-            listed_ptr += tl.program_id(0).to(tl.int64) * pieces * COLUMNS
-            if tl.max((is_short | (_total(above) >= wanted)).to(tl.int32)) > 0:
+        if is_listed & (share < 1) & ((is_short == 0) | (tempered(low, shape) > lowest)):
+            listed_ptr += row * pieces * COLUMNS
+            if is_short | (tl.sum(above) >= wanted):
                 listed_ptr, above, low, high = row_ptr, tl.zeros_like(above), cut, shape[0]
                 counts = tl.minimum(tl.maximum(width - piece * COLUMNS, 0), COLUMNS).to(tl.float32)
             listed = (listed_ptr + piece * COLUMNS, counts.to(tl.int32))
@@ -104,28 +100,28 @@ def _draw_by_piece(
     # Integer weights make the running sums exact. A piece has one only if its peak has, so some token in it does.
     masses = tl.where(heat == 0, (peaks == shape[0]).to(tl.float32), masses)
     weights = tl.where((mass(peaks, shape) >= 2.0**-40) & (peaks > -float("inf")), masses * 2.0**40, 0.0).to(tl.int64)
-    total, running = _total(weights), tl.cumsum(weights, 0)
+    total, running = tl.sum(weights), tl.cumsum(weights)
     point = tl.where(heat == 0, 0, tl.umulhi(bits, total.to(tl.uint64)).to(tl.int64))
     chosen = (running > point) & (running - weights <= point)
     within_piece = (point - (running - weights)).to(tl.float64) / tl.maximum(weights, 1).to(tl.float64)
 
-    column = tl.sum(tl.where(chosen, piece, 0)) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    column = tl.sum(tl.where(chosen, piece, 0)) * COLUMNS + tl.arange(0, COLUMNS)
     logit = load_piece(row_ptr, column, width)
     kept = (logit > cut) & (tempered(logit, shape) >= lowest)
     if bounds_ptr is not None:
         is_tie = logit == cut
-        kept |= is_tie & (tl.cumsum(is_tie.to(tl.float32), 1) <= _total(tl.where(chosen, ties, 0.0)))
+        kept |= is_tie & (tl.cumsum(is_tie.to(tl.float32)) <= tl.sum(tl.where(chosen, ties, 0.0)))
     weight = tl.where(kept, mass(logit, shape) * 2.0**40, 0.0).to(tl.int64)
     # The piece's weight differs from its tokens' by rounding, so the point moves as a share.
-    whole, running_here = tl.sum(weight, 1, keep_dims=True), tl.cumsum(weight, 1)
-    point = tl.minimum((_total(tl.where(chosen, within_piece, 0.0)) * whole.to(tl.float64)).to(tl.int64), whole - 1)
-    drawn = (running_here > point) & (running_here - weight <= point)
+    whole, running_here = tl.sum(weight), tl.cumsum(weight)
+    point = tl.minimum((tl.sum(tl.where(chosen, within_piece, 0.0)) * whole.to(tl.float64)).to(tl.int64), whole - 1)
+    drawn = (running_here > point) & (running_here - weight <= point) & (total > 0)
+    # The sums have one term each, and none in a row of nothing but -inf and NaN.
+    column, logit = tl.sum(tl.where(drawn, column, 0)), tl.sum(tl.where(drawn, logit, 0.0))
     logprob = tl.where(heat == 0, 0.0, tempered(logit, shape) - tl.log(total.to(tl.float32) * 2.0**-40))
-    # A row of nothing but -inf and NaN has no weight.
-    drawn |= (total == 0) & (column == 0)
     logprob = tl.where(valid, tl.where(total == 0, -float("inf"), logprob), float("nan"))
-    tl.store(tl.broadcast_to(ids_ptr + row, column.shape), column, drawn)
-    tl.store(tl.broadcast_to(logprobs_ptr + row, column.shape), logprob, drawn)
+    tl.store(ids_ptr + row, column)
+    tl.store(logprobs_ptr + row, logprob)
 
 
 def draw_by_piece(

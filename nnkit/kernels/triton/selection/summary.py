@@ -50,11 +50,11 @@ def load_piece(row_ptr: tl.tensor, column: tl.tensor, width: int) -> tl.tensor:
 def load_summary(
     pieces_ptr: tl.tensor, row: tl.tensor, pieces: int, coldness: tl.tensor, PLAIN: tl.constexpr, PIECES: tl.constexpr
 ) -> tl.tuple:
-    """A row's shape, and its pieces' peaks and masses [PIECES, 1]: at the row's temperature, or if PLAIN at 1."""
-    piece = tl.arange(0, PIECES)[:, None]
+    """A row's shape, and its pieces' peaks and masses [PIECES]: at the row's temperature, or if PLAIN at 1."""
+    piece = tl.arange(0, PIECES)
     at, exists = pieces_ptr + row * 3 * pieces + piece, piece < pieces
     peaks, sums = tl.load(at, exists, other=-float("inf")), tl.load(at + (2 if PLAIN else 1) * pieces, exists)
-    shape = (tl.max(peaks, 0, keep_dims=True), coldness)
+    shape = (tl.max(peaks), coldness)
     return shape, peaks, tl.where(peaks > -float("inf"), sums * mass(peaks, shape), 0.0)
 
 
