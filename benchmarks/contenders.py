@@ -80,6 +80,7 @@ CONTENDERS = {
     ),
     "tile_kernels": Contender("TileKernels", processes=4, package="tile_kernels", needs_gpu=True),
     "grouped_mm": Contender("grouped_mm", compiling=None, needs_gpu=True),
+    "flashinfer": Contender("FlashInfer", package="flashinfer", needs_gpu=True),
     "gram_newton_schulz": Contender("gram-newton-schulz", processes=2, package="gram_newton_schulz", needs_gpu=True),
     "gram_uncompiled": Contender("the same, uncompiled", package="gram_newton_schulz", needs_gpu=True),
     "torch_muon": Contender("torch.optim.Muon", compiling=None),

@@ -13,21 +13,33 @@ from benchmarks.results import Results
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 _REGION = re.compile(r"(<!-- benchmarks:(\w+) -->\n).*?(<!-- /benchmarks:\2 -->)", re.DOTALL)
-_CHARTED = r"^(mhc_block|mhc_stack|mhc_stack_single_pass|engram_gate|moe_experts)/.*backward|^sinkhorn_update"
+_CHARTED = {
+    "attention": r"^sparse_attention/.*backward",
+    "mhc": r"^mhc_(block|stack)/.*backward",
+    "engram": r"^engram_gate/8192x4x4096/.*backward",
+    "moe": r"^moe_experts/.*uniform.*backward",
+    "muon": r"^orthogonalize/128x.*10 steps",
+    "sinkhorn": r"^sinkhorn_update/4194304",
+    "sampling": r"^sampler/256x\d+(,top_p=0.9)?/float32",
+}
 # Eager is left out: its bars would dwarf the rest.
 _COLOURS = {
     "nnkit": "#0072b2",
     "transformer_engine": "#009e73",
     "tile_kernels": "#e69f00",
+    "cudnn": "#d55e00",
+    "sonic_moe": "#56b4e9",
     "grouped_mm": "#cc79a7",
+    "gram_newton_schulz": "#c9b800",
+    "flashinfer": "#5d3a9b",
     "compile": "#999999",
 }
 
 
 def _kernel_chart(found: Results) -> Figure | None:
-    rows = [row for table in ("mhc", "engram", "moe", "sinkhorn") for row in tables.rows_of(found, table)]
+    rows = [row for table, keys in _CHARTED.items() for row in tables.rows_of(found, table) if re.search(keys, row.key)]
     ratios = {row: {name: share for name in _COLOURS if (share := row.ratio(name))} for row in rows}
-    shown = {row: shares for row, shares in ratios.items() if len(shares) > 1 and re.search(_CHARTED, row.key)}
+    shown = {row: shares for row, shares in ratios.items() if len(shares) > 1}
     if not shown:
         return None
     chart = Figure(figsize=(8, 1.1 + 0.17 * sum(len(shares) + 1 for shares in shown.values())), layout="constrained")
@@ -46,8 +58,8 @@ def _kernel_chart(found: Results) -> Figure | None:
     axes.invert_yaxis()
     axes.margins(x=0.2, y=0.02)
     cards = ", ".join(sorted({card for row in shown for card in row.cards}))
-    axes.set_xlabel(f"Kernel time of a training step, relative to nnkit's ({cards})", fontsize=9)
-    chart.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=6, frameon=False, fontsize=9)
+    axes.set_xlabel(f"Kernel time, relative to nnkit's ({cards})", fontsize=9)
+    chart.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=5, frameon=False, fontsize=9)
     return chart
 
 

@@ -278,9 +278,10 @@ TABLES = {
     ),
     "selection": Table(
         [_ops],
-        r"indexer/(6x1024|256x131072|256x1048576)x1024|(sorted|large_k)/256|sampler.*/(6|256)x",
+        r"indexer/(6x1024|256x131072|256x1048576)x1024|(sorted|large_k)/256",
         ("topk_indexer", "topk_pattern"),
     ),
+    "sampling": Table([_ops]),
     "tilelang": Table([_ops], r"(gate|block|post|sinkhorn)/(?!.*sigmoid).*backward|hash|^sinkhorn_update/4194304"),
     "model": Table([_networks], r"/8192x(4x)?7168/"),
     "large_tables": Table([_networks], r"/(8192|16777216)[x/]"),

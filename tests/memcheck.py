@@ -22,7 +22,7 @@ FURTHER = {
         (37, {"heads": 67, "head_dim": 512, "value_dim": 512, "keys": 333, "max_range": reach}) for reach in (19, 301)
     ],
     "topk": [(3, {"length": 40001})],
-    "sample": [(3, {"most": 5})],
+    "sample": [(3, {"most": 5}), (3, {"vocabulary": 33008, "most": 5, "top_logprobs": 3}), (3, {"vocabulary": 4099})],
     "int4_gemm": [(131, {})],
     "int4_linear": [(3, {}), (131, {})],
 }

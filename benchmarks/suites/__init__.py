@@ -22,6 +22,7 @@ NAMES = (
     "model",
     "engram",
     "topk",
+    "sampling",
     "int4",
     "muon",
     "tilelang",

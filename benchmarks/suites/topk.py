@@ -1,4 +1,4 @@
-"""Top-k beside torch.topk, and TopKSampler beside transformers. --tokens is the batch, and --width a row's length."""
+"""Top-k beside torch.topk. --tokens is the batch, and --width a row's length."""
 
 import argparse
 import itertools
@@ -32,19 +32,10 @@ def workloads(options: argparse.Namespace) -> Iterator[Workload]:
         workload = Workload("selection", name, FORWARD, tokens or batch, sizes, contenders, dtype)
         return _completed(workload, k * result_bytes, {"sorted": ordered})
 
-    def sample(name: str, batch: int, **settings: Any) -> Workload:
-        sizes, contenders = {"length": width or VOCABULARY}, {"nnkit": _sampler_step, "transformers": _warpers_step}
-        workload = Workload("selection", name, FORWARD, tokens or batch, sizes, contenders, torch.float32)
-        return _completed(workload, 8, settings)
-
     for k, length, batch in itertools.product((512, 1024), LENGTHS, BATCHES):
         yield select("topk_indexer", batch, width or length, k)
     for batch in BATCHES:
         yield select("topk_sorted", batch, width or VOCABULARY, 512)
-    for batch in BATCHES:
-        yield sample("sampler", batch, top_k=512, temperature=0.8, top_p=0.95, min_p=0.01)
-    for batch in BATCHES[:2]:
-        yield sample("sampler_top_p", batch, top_k=None, top_p=0.95)
     for batch, length in ((6, 131072), (256, 16384), (256, 131072), (256, 1048576)):
         for pattern in ("equal", "ascending", "descending"):
             yield select("topk_pattern", batch, width or length, 1024, pattern)
@@ -86,31 +77,3 @@ def _topk_step(workload: Workload, device: torch.device) -> Step:
 def _torch_step(workload: Workload, device: torch.device) -> Step:
     scores, k, ordered = scores_of(workload, device), workload.sizes["k"], workload.details["sorted"]
     return Step(lambda: torch.topk(scores, k, sorted=ordered))
-
-
-def _sampler_step(workload: Workload, device: torch.device) -> Step:
-    scores, sampler = scores_of(workload, device), nnkit.TopKSampler(**workload.details)
-    return Step(lambda: sampler(scores))
-
-
-def _warpers_step(workload: Workload, device: torch.device) -> Step:
-    """As `generate` does it: transformers' warpers in its order, then softmax and multinomial."""
-    from transformers.generation import logits_process
-
-    kinds = {
-        "temperature": logits_process.TemperatureLogitsWarper,
-        "top_k": logits_process.TopKLogitsWarper,
-        "top_p": logits_process.TopPLogitsWarper,
-        "min_p": logits_process.MinPLogitsWarper,
-    }
-    warpers = [kind(setting) for name, kind in kinds.items() if (setting := workload.details.get(name))]
-    logits = scores_of(workload, device)
-
-    def sample() -> Tensor:
-        scores = logits
-        # LogitsProcessorList would add the cost of inspecting each warper's signature. None of these reads the ids.
-        for warper in warpers:
-            scores = warper(None, scores)
-        return torch.multinomial(scores.softmax(-1), 1).squeeze(1)
-
-    return Step(sample)

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import peers
 from benchmarks.runner import assign
-from benchmarks.suites import ops, topk
+from benchmarks.suites import ops, sampling, topk
 from benchmarks.workload import FORWARD, STEP, TRAINING, Workload
 from tests.benchmarks.runs import jobs, run, workloads
 from tests.cases import CASES
@@ -89,8 +89,6 @@ def test_the_grids_hold_every_shape_with_its_peers_beside_it():
             (name, contender): count
             for name, count, peers in [
                 ("topk_sorted", 5, ["torch_topk"]),
-                ("sampler", 5, ["transformers"]),
-                ("sampler_top_p", 2, ["transformers"]),
                 ("topk_pattern", 12, ["torch_topk"]),
                 ("topk_large_k", 1, ["torch_topk"]),
                 ("topk_odd_length", 1, ["torch_topk"]),
@@ -102,11 +100,7 @@ def test_the_grids_hold_every_shape_with_its_peers_beside_it():
     }
     keys = [job.workload.key for job in listed]
     assert keys == sorted(keys, key=keys.index)
-    assert Counter(name for name, _ in set(assign(jobs("topk"), cores=16))) == {
-        "nnkit": 8,
-        "torch_topk": 1,
-        "transformers": 1,
-    }
+    assert Counter(name for name, _ in set(assign(jobs("topk"), cores=16))) == {"nnkit": 8, "torch_topk": 1}
 
 
 def test_floors_are_one_read_and_the_output():
@@ -135,10 +129,10 @@ def test_both_sides_select_the_same_values(workload, device, triton_backend):
 @pytest.mark.parametrize("setting", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}, {"temperature": 1e-6}], ids=str)
 def test_each_setting_reaches_both_samplers(contender, setting, device, triton_backend):
     pytest.importorskip("transformers")
-    workload = workloads("topk --tokens 3 --width 64")["sampler/3x64/float32/forward"]
-    workload = replace(workload, details={"top_k": 32} | setting)
+    workload = workloads("sampling --tokens 3 --width 64")["sampler/3x64,top_p=0.9/float32/forward"]
+    workload = replace(workload, sizes={"vocabulary": 64, "top_k": 32} | setting)
     _, (ids,) = step_of(contender, workload, device)
-    assert torch.equal(ids, topk.scores_of(workload, device).argmax(-1))
+    assert torch.equal(ids, sampling.logits_of(workload, device).argmax(-1))
 
 
 @each_of(["int4 --tokens 24 --width 64"], lambda each: each.name == "int4_gemm")

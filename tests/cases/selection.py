@@ -47,12 +47,12 @@ CASES = [
         st.fixed_dictionaries(
             {"vocabulary": st.sampled_from([1, 72, 333]), "most": st.sampled_from([None, 9]), "per_row": st.booleans()}
         ),
-        {"vocabulary": 72, "most": 9, "per_row": True},
+        {"vocabulary": 72, "most": 9, "per_row": True, "top_logprobs": 2},
         per_token=("logits", "seeds", "positions", "top_k", "temperature", "top_p", "min_p"),
         refused=(("temperature", -1.0), ("top_p", 1.5), ("min_p", -0.1), ("positions", None), ("generator", 0)),
         shapes=[Shape(256, {"vocabulary": 129280, "most": 512}, torch.float32)],
         # The selection's kernels are topk's, and long to compile.
-        variants=[Variant(sizes={"vocabulary": 8192, "most": None, "per_row": True})],
+        variants=[Variant(sizes={"vocabulary": 8192, "most": None, "per_row": True, "top_logprobs": 0})],
         own_suite=True,
     ),
 ]

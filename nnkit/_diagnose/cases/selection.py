@@ -17,13 +17,15 @@ def topk_inputs(make: Maker, length: int, topk: int, ranged: bool = False, **set
     return arguments | settings
 
 
-def sample_inputs(make: Maker, vocabulary: int, most: int | None, per_row: bool = False) -> Arguments:
-    arguments: Arguments = {"logits": make.activation(vocabulary, std=2.0), "most": most}
+def sample_inputs(
+    make: Maker, vocabulary: int, most: int | None, per_row: bool = False, top_logprobs: int | None = None
+) -> Arguments:
+    arguments: Arguments = {"logits": make.activation(vocabulary, std=2.0), "most": most, "top_logprobs": top_logprobs}
     arguments |= {"seeds": make.integers(*make.lead, high=2**62), "positions": make.integers(*make.lead, high=999)}
     if not per_row:
         return arguments | {"temperature": 0.8, "top_p": 0.93, "min_p": 0.01}
     return arguments | {
-        "top_k": make.integers(*make.lead, low=1, high=(most or vocabulary) + 1),
+        "top_k": make.integers(*make.lead, low=1, high=(most or vocabulary) + 1) * make.integers(*make.lead, high=2),
         "temperature": make.uniform(*make.lead, low=-0.3, high=2.0).clamp_min(0),
         "top_p": make.uniform(*make.lead, high=1.3).clamp_max(1),
         "min_p": make.uniform(*make.lead, low=-0.2, high=0.2).clamp_min(0),
@@ -42,7 +44,7 @@ CASES = [
         "sample",
         sample_inputs,
         {"vocabulary": ODD_WIDTH, "most": None, "per_row": True},
-        {"vocabulary": 16384, "most": 50},
+        {"vocabulary": 16384, "most": 50, "per_row": True, "top_logprobs": 3},
         private=(sample, eager.sample),
         known_as="TopKSampler",
     ),

@@ -18,6 +18,7 @@ if tuple(map(int, _version.split(".")[:2])) < (5, 17):
     raise ImportError(f"{__name__}: expected transformers 5.17 or newer, got {_version}")
 
 from nnkit.integrations.transformers import _experts
+from nnkit.integrations.transformers._generate import generate
 from nnkit.integrations.transformers._patch import patch
 from nnkit.integrations.transformers._retrofit import pretrained as _pretrained
 from nnkit.integrations.transformers._retrofit.retrofit import retrofit
@@ -25,7 +26,7 @@ from nnkit.integrations.transformers._retrofit.retrofit import retrofit
 if TYPE_CHECKING:
     from nnkit.integrations.transformers._trainer import Trainer
 
-__all__ = ["Trainer", "patch", "retrofit"]
+__all__ = ["Trainer", "generate", "patch", "retrofit"]
 
 _experts.register()
 _pretrained.register()
