@@ -11,7 +11,7 @@ from torch import Tensor
 import triton.language as tl
 from nnkit.kernels.triton.device import INTERPRETED, await_inputs, narrow, registers
 from nnkit.kernels.triton.launch import jit_kernel
-from nnkit.kernels.triton.selection.cuts import mass, row_sums, tempered
+from nnkit.kernels.triton.selection.cuts import mass, tempered
 from nnkit.kernels.triton.selection.request import Request, shares_of, top_k_of
 from nnkit.kernels.triton.selection.summary import Summary, load_piece, load_summary, piece_warps
 from nnkit.kernels.triton.tiles import FUSING, overlapped
@@ -25,12 +25,13 @@ class Listing(NamedTuple):
     """`bounds` [rows, 5] has the bracket's ends, the best logit, 1/temperature and min-p's lowest tempered logit.
 
     `tallies` [rows, 3, pieces] has each piece's mass above the bracket, and its mass and count within it.
-    `listed` has those tokens' logits, from the piece's first column on.
+    `listed` has those tokens' logits, from the piece's first column on. `joined` has room for a quarter of a row.
     """
 
     bounds: Tensor | None = None
     tallies: Tensor | None = None
     listed: Tensor | None = None
+    joined: Tensor | None = None
 
 
 @jit_kernel(do_not_specialize=["most", "pieces"])
@@ -136,9 +137,10 @@ def _list_bracket(
         is_within = (logits[i].to(tl.float32) >= low) & (logits[i].to(tl.float32) <= high)
         tl.store(listed_ptr + slot, logits[i], is_within)
         slot += is_within.to(tl.int32)
-    totals = row_sums(above, within, count.to(tl.float32))
-    for i in tl.static_range(3):
-        tl.store(tallies_ptr + (row * 3 + i) * pieces + piece, tl.reshape(totals[i], ()))
+    at = tallies_ptr + row * 3 * pieces + piece
+    tl.store(at, tl.sum(above))
+    tl.store(at + pieces, tl.sum(within))
+    tl.store(at + 2 * pieces, tl.sum(count).to(tl.float32))
 
 
 def list_bracket(rows: Tensor, request: Request, summary: Summary) -> Listing:
@@ -154,4 +156,4 @@ def list_bracket(rows: Tensor, request: Request, summary: Summary) -> Listing:
     # The interpreter's time goes by steps, whatever their size.
     sizes = (width, rows.stride(0), pieces, summary.columns // 8 if INTERPRETED else 32 * warps, summary.columns)
     _list_bracket[(count * pieces,)](rows, bounds, tallies, listed, *sizes, **options)
-    return Listing(bounds, tallies, listed)
+    return Listing(bounds, tallies, listed, rows.new_empty(count, pieces * summary.columns // 4))

@@ -1,7 +1,6 @@
 """Where top-k and top-p cut a row of logits, found by passes over it instead of a sort.
 
 A row is the tuple (pointer [ROWS, 1], width), and its shape is (best logit, 1/temperature), each [ROWS, 1].
-A row in pieces has a pointer and a width for each piece, and all else [1, 1].
 A NaN fails every comparison here, which keeps it out of every sum.
 """
 
@@ -63,70 +62,68 @@ def _key_of(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _add_threes(a: tl.tensor, b: tl.tensor, c: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tuple:
-    return a + x, b + y, c + z
-
-
-@triton.jit
-def row_sums(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tuple:
-    """In one reduction, since its barriers take the time. The interpreter would run that value by value."""
-    if INTERPRETED:
-        a, b, c = tl.sum(a, 1), tl.sum(b, 1), tl.sum(c, 1)
-    else:
-        a, b, c = tl.reduce((a, b, c), 1, _add_threes)
-    return a[:, None], b[:, None], c[:, None]
-
-
-@triton.jit
-def _weights_from(
-    row: tl.tuple, shape: tl.tuple, pivots: tl.tuple, steps: tl.tensor, IN_PIECES: tl.constexpr, COLUMNS: tl.constexpr
+def _combine(
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    least: tl.tensor,
+    most: tl.tensor,
+    x: tl.tensor,
+    y: tl.tensor,
+    z: tl.tensor,
+    other_least: tl.tensor,
+    other_most: tl.tensor,
 ) -> tl.tuple:
-    """The weight of the tokens at or above each of three pivots."""
-    first = tl.zeros((row[0].shape[0], COLUMNS), tl.float32)
-    second, third = first, first
-    for step in range(loop_bound(steps)):
+    return a + x, b + y, c + z, tl.minimum(least, other_least), tl.maximum(most, other_most)
+
+
+@triton.jit
+def _survey(row: tl.tuple, shape: tl.tuple, pivots: tl.tuple, bracket: tl.tuple, COLUMNS: tl.constexpr) -> tl.tuple:
+    """The weight of the tokens at or above each of three pivots, and the lowest and highest logit in the bracket."""
+    a = tl.zeros((row[0].shape[0], COLUMNS), tl.float32)
+    b, c, least, most = a, a, a + float("inf"), a - float("inf")
+    for step in range(loop_bound(tl.cdiv(row[1], COLUMNS))):
         logit, _ = load_logits(row, step, COLUMNS)
         weight = 1.0 if shape is None else mass(logit, shape)
-        first = tl.where(logit >= pivots[0], first + weight, first)
-        second = tl.where(logit >= pivots[1], second + weight, second)
-        third = tl.where(logit >= pivots[2], third + weight, third)
-    if IN_PIECES:
-        FLAT: tl.constexpr = (1, first.numel)
-        totals = row_sums(tl.reshape(first, FLAT), tl.reshape(second, FLAT), tl.reshape(third, FLAT))
+        a = tl.where(logit >= pivots[0], a + weight, a)
+        b = tl.where(logit >= pivots[1], b + weight, b)
+        c = tl.where(logit >= pivots[2], c + weight, c)
+        least = tl.where(logit >= bracket[0], tl.minimum(least, logit), least)
+        most = tl.where(logit <= bracket[1], tl.maximum(most, logit), most)
+    # In one reduction, since its barriers take the time. The interpreter would run that value by value.
+    if INTERPRETED:
+        a, b, c, least, most = tl.sum(a, 1), tl.sum(b, 1), tl.sum(c, 1), tl.min(least, 1), tl.max(most, 1)
     else:
-        totals = row_sums(first, second, third)
-    return totals
+        a, b, c, least, most = tl.reduce((a, b, c, least, most), 1, _combine)
+    return a[:, None], b[:, None], c[:, None], least[:, None], most[:, None]
 
 
 @triton.jit
-def find_cut(
-    row: tl.tuple, shape: tl.tuple, wanted: tl.tensor, bracket: tl.tuple, steps: tl.tensor, COLUMNS: tl.constexpr
-) -> tl.tuple:
+def find_cut(row: tl.tuple, shape: tl.tuple, wanted: tl.tensor, bracket: tl.tuple, COLUMNS: tl.constexpr) -> tl.tuple:
     """The largest logit at which the weight from the best down reaches `wanted`, and the weight above it.
 
     A token weighs its mass, or 1 if `shape` is None. `bracket` is the lowest and the highest that the cut can be.
-    Each pass of `steps` tiles tries three pivots, which settles two bits of the cut. Every sum is made in the same
-    order, so a lower pivot's is never smaller. A row in pieces may get another cut that keeps the same tokens.
+    Each pass keeps a quarter of the bracket, less any ends that hold no logit. Every sum is made in the same order, so
+    a lower pivot's is never smaller.
     """
     DTYPE: tl.constexpr = row[0].dtype.element_ty
-    IN_PIECES: tl.constexpr = row[0].shape[0] > wanted.shape[0]
-    # The weight reaches `wanted` at the key `low`, where it is `reached`, and not at `high`, where it is `above`.
-    low, high = _key_of(bracket[0], DTYPE), _key_of(bracket[1], DTYPE) + 1
-    reached, above = tl.full(wanted.shape, float("inf"), tl.float32), tl.zeros_like(wanted)
+    # The weight reaches `wanted` at the key `low`, and not at `high`, where it is `above`.
+    low, high, above = _key_of(bracket[0], DTYPE), _key_of(bracket[1], DTYPE) + 1, tl.zeros_like(wanted)
     # Triton 3.6 fails to compile this as a while loop.
     for _round in range(DTYPE.primitive_bitwidth // 2):
         is_open = low + 1 < high
-        if IN_PIECES:
-            # Otherwise only one token is left between the two.
-            is_open &= reached - above >= 1.5 * mass(_value_of(low, DTYPE), shape)
         if tl.max(is_open.to(tl.int32)) > 0:
             keys, pivots = (), ()
             for i in tl.static_range(3):
                 keys += (low + (((high.to(tl.int64) - low) * (i + 1) + 3) >> 2).to(tl.int32),)
                 pivots += (_value_of(keys[i], DTYPE),)
-            totals = _weights_from(row, shape, pivots, steps, IN_PIECES, COLUMNS)
+            found = _survey(row, shape, pivots, (_value_of(low, DTYPE), _value_of(high - 1, DTYPE)), COLUMNS)
             for i in tl.static_range(3):
-                enough, short = totals[i] >= wanted, totals[2 - i] < wanted
-                low, reached = tl.where(enough, keys[i], low), tl.where(enough, totals[i], reached)
-                high, above = tl.where(short, keys[2 - i], high), tl.where(short, totals[2 - i], above)
+                enough, short = is_open & (found[i] >= wanted), is_open & (found[2 - i] < wanted)
+                low = tl.where(enough, keys[i], low)
+                high, above = tl.where(short, keys[2 - i], high), tl.where(short, found[2 - i], above)
+            # Where the whole row falls short, the bracket ends up below every logit.
+            least = _key_of(found[3], DTYPE)
+            low = tl.where(least < high, tl.maximum(low, least), low)
+            high = tl.minimum(high, _key_of(found[4], DTYPE) + 1)
     return _value_of(low, DTYPE), above

@@ -16,7 +16,7 @@ from nnkit.kernels.triton.selection.request import Request, random_share, shares
 from nnkit.kernels.triton.tiles import FUSING, cdiv, overlapped, power_of_two, rows_per_program
 
 # For rows up to each width: columns in a search's tile and in a draw's, and warps.
-_TILES = {128: (128, 128, 1), 1024: (512, 512, 4), 4096: (1024, 1024, 8), 2**22: (8192, 8192, 16)}
+_TILES = {128: (128, 128, 1), 1024: (512, 512, 4), 4096: (1024, 1024, 8), 2**22: (4096, 8192, 16)}
 
 
 @jit_kernel(do_not_specialize=["most", "top_k_from", "top_k_below", "vocabulary", "rows"])
@@ -56,7 +56,7 @@ def _filter_and_draw(
     pointers = (temperatures_ptr, top_ps_ptr, min_ps_ptr)
     heat, share, lowest, valid = shares_of(pointers, (temperature, top_p, min_p), top_k, number)
 
-    best, steps = best_logit(row, SEARCH), tl.cdiv(row[1], SEARCH)
+    best = best_logit(row, SEARCH)
     shape, bracket = (best, tl.div_rn(1.0, heat)), (tl.full(number.shape, -float("inf"), tl.float32), best)
     # All above the cut are kept, and the first `ties` of those that equal it.
     cut, ties = tl.where(heat == 0, best, -float("inf")), tl.full(number.shape, 1.0, tl.float32)
@@ -64,13 +64,13 @@ def _filter_and_draw(
     if top_ks_ptr is not None or candidates_ptr is None:
         limited = (top_k < width) & (heat > 0)
         if tl.max(limited.to(tl.int32)) > 0:
-            found, above = find_cut(row, None, top_k.to(tl.float32), bracket, steps, SEARCH)
+            found, above = find_cut(row, None, top_k.to(tl.float32), bracket, SEARCH)
             cut, ties = tl.where(limited, found, cut), tl.where(limited, top_k.to(tl.float32) - above, ties)
     limited = (share < 1) & (heat > 0)
     if tl.max(limited.to(tl.int32)) > 0:
         # The best token's mass is 1, so it is always kept.
         wanted = tl.maximum(share * (mass_above(row, shape, cut, SEARCH) + ties * mass(cut, shape)), 1.0)
-        found, above = find_cut(row, shape, wanted, bracket, steps, SEARCH)
+        found, above = find_cut(row, shape, wanted, bracket, SEARCH)
         count = tl.ceil(tl.div_rn(wanted - above, tl.maximum(mass(found, shape), 2.0**-100)))
         tighter = limited & ((found > cut) | ((found == cut) & (count < ties)))
         cut, ties = tl.where(tighter, found, cut), tl.where(tighter, tl.minimum(count, width), ties)
