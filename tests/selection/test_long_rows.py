@@ -69,16 +69,15 @@ def test_a_misleading_sample_changes_no_draw(device, backend, monkeypatch, shift
         pytest.skip("only the kernels estimate the cut")
     from nnkit.kernels.triton.selection import sample as launcher
 
-    list_bracket, missed = launcher.list_bracket, []
+    find_bracket, missed = launcher.find_bracket, []
 
     def misled(rows, request, summary):
-        listing = list_bracket(rows, request, summary._replace(samples=summary.samples + shift))
-        missed.append(listing.bounds[0, :2].tolist())
-        return listing
+        bounds, bins = find_bracket(rows, request, summary._replace(samples=summary.samples + shift))
+        missed.append(bounds[0, :2].tolist())
+        return bounds, bins
 
-    monkeypatch.setattr(launcher, "list_bracket", misled)
-    # A width of its own, for which no launches have been recorded.
-    logits = torch.randn(2, 8100 + int(shift), device=device)
+    monkeypatch.setattr(launcher, "find_bracket", misled)
+    logits = torch.randn(2, 8100, device=device)
     assert_follows_the_definition(logits, top_p=0.6, min_p=min_p)
     ordered = logits[0].sort(descending=True).values
     assert not missed[0][0] <= ordered[(ordered.softmax(0).cumsum(0) < 0.6).sum()] <= missed[0][1]

@@ -1,6 +1,7 @@
 """Where top-k and top-p cut a row of logits, found by passes over it instead of a sort.
 
 A row is the tuple (pointer [ROWS, 1], width), and its shape is (best logit, 1/temperature), each [ROWS, 1].
+`find_cut` also takes one row in pieces, with a pointer and a width [PIECES, 1] for each.
 A NaN fails every comparison here, which keeps it out of every sum.
 """
 
@@ -78,11 +79,17 @@ def _combine(
 
 
 @triton.jit
+def _flat(values: tl.tensor) -> tl.tensor:
+    return tl.reshape(values, (1, values.numel))
+
+
+@triton.jit
 def _survey(row: tl.tuple, shape: tl.tuple, pivots: tl.tuple, bracket: tl.tuple, COLUMNS: tl.constexpr) -> tl.tuple:
     """The weight of the tokens at or above each of three pivots, and the lowest and highest logit in the bracket."""
     a = tl.zeros((row[0].shape[0], COLUMNS), tl.float32)
     b, c, least, most = a, a, a + float("inf"), a - float("inf")
-    for step in range(loop_bound(tl.cdiv(row[1], COLUMNS))):
+    IN_PIECES: tl.constexpr = row[0].shape[0] > pivots[0].shape[0]
+    for step in range(loop_bound(tl.cdiv(tl.max(row[1]) if IN_PIECES else row[1], COLUMNS))):
         logit, _ = load_logits(row, step, COLUMNS)
         weight = 1.0 if shape is None else mass(logit, shape)
         a = tl.where(logit >= pivots[0], a + weight, a)
@@ -90,6 +97,8 @@ def _survey(row: tl.tuple, shape: tl.tuple, pivots: tl.tuple, bracket: tl.tuple,
         c = tl.where(logit >= pivots[2], c + weight, c)
         least = tl.where(logit >= bracket[0], tl.minimum(least, logit), least)
         most = tl.where(logit <= bracket[1], tl.maximum(most, logit), most)
+    if IN_PIECES:
+        a, b, c, least, most = _flat(a), _flat(b), _flat(c), _flat(least), _flat(most)
     # In one reduction, since its barriers take the time. The interpreter would run that value by value.
     if INTERPRETED:
         a, b, c, least, most = tl.sum(a, 1), tl.sum(b, 1), tl.sum(c, 1), tl.min(least, 1), tl.max(most, 1)

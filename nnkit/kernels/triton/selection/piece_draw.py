@@ -4,67 +4,52 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import await_inputs, loop_bound, store
+from nnkit.kernels.triton.device import await_inputs, load, loop_bound
 from nnkit.kernels.triton.launch import jit_kernel
-from nnkit.kernels.triton.selection.bracket import Listing
+from nnkit.kernels.triton.selection.bracket import load_bounds
 from nnkit.kernels.triton.selection.cuts import find_cut, load_logits, mass, tempered
+from nnkit.kernels.triton.selection.listing import (
+    ABOVE,
+    ABOVE_BIN,
+    LEAST,
+    LEFT,
+    MOST,
+    TALLIES,
+    WITHIN,
+    Listing,
+    kept_mass,
+)
 from nnkit.kernels.triton.selection.request import Request, random_share, shares_of, top_k_of
 from nnkit.kernels.triton.selection.summary import Summary, load_piece, load_summary
 from nnkit.kernels.triton.tiles import overlapped
 
-# Logits in a tile of the search and of the pieces' lists, and warps.
-_SEARCH, _TILE, _WARPS = 2048, 2048, 8
+# Logits in a tile of the search of a whole row, and in one of the lists. And warps.
+_SEARCH, _TILE, _WARPS = 2048, 256, 8
 
 
 @triton.jit
-def _join(lists: tl.tuple, joined_ptr: tl.tensor, TILE: tl.constexpr) -> None:
-    """Copies the pieces' lists, which are (pointers, counts), one behind the other, and pads them with -inf."""
-    SLOTS: tl.constexpr = TILE // lists[1].shape[0]
-    row, start = (lists[0][:, None], lists[1][:, None]), (tl.cumsum(lists[1]) - lists[1])[:, None]
-    for step in range(loop_bound(tl.cdiv(tl.max(lists[1]), SLOTS))):
-        logit, slot = load_logits(row, step, SLOTS)
-        store(joined_ptr + start + slot, logit, slot < row[1])
-    padding = tl.sum(lists[1]) + tl.arange(0, 16)
-    store(joined_ptr + padding, tl.full((16,), -float("inf"), tl.float32), None)
-    # Other threads read the copy.
-    tl.debug_barrier()
-
-
-@triton.jit
-def _beyond(lists: tl.tuple, shape: tl.tuple, cut: tl.tensor, lowest: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
-    """Of each piece's list, the mass above the cut and the number of ties with it."""
-    SLOTS: tl.constexpr = TILE // lists[1].shape[0]
-    masses = tl.zeros((lists[1].shape[0], SLOTS), tl.float32)
-    row, ties = (lists[0][:, None], lists[1][:, None]), masses
-    for step in range(loop_bound(tl.cdiv(tl.max(lists[1]), SLOTS))):
-        logit, _ = load_logits(row, step, SLOTS)
-        masses += tl.where((logit > cut) & (tempered(logit, shape) >= lowest), mass(logit, shape), 0.0)
-        ties += (logit == cut).to(tl.float32)
-    return tl.sum(masses, 1), tl.sum(ties, 1)
-
-
-@triton.jit
-def _nucleus(
-    lists: tl.tuple,
-    joined: tl.tuple,
-    shape: tl.tuple,
-    wanted: tl.tensor,
-    bracket: tl.tuple,
-    lowest: tl.tensor,
-    SEARCH: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tuple:
-    """The cut among the listed tokens, and for each piece how many ties it keeps, and its kept mass among them."""
+def _search(row: tl.tuple, shape: tl.tuple, wanted: tl.tensor, bracket: tl.tuple, COLUMNS: tl.constexpr) -> tl.tuple:
+    """The cut, and the mass that the ties with it must make up."""
     zero = tl.zeros((1, 1), tl.float32)
-    row = (joined[0] + zero.to(tl.int32), joined[1])
-    cut, above = find_cut(row, shape, wanted + zero, (bracket[0] + zero, bracket[1] + zero), SEARCH)
-    cut, above = tl.reshape(cut, ()), tl.reshape(above, ())
-    masses, ties = _beyond(lists, shape, cut, lowest, TILE)
-    each = tl.where(tempered(cut, shape) >= lowest, mass(cut, shape), 0.0)
+    cut, above = find_cut(row, shape, wanted + zero, (bracket[0] + zero, bracket[1] + zero), COLUMNS)
+    return tl.reshape(cut, ()), wanted - tl.reshape(above, ())
+
+
+@triton.jit
+def _kept(lists: tl.tuple, shape: tl.tuple, found: tl.tuple, lowest: tl.tensor, SLOTS: tl.constexpr) -> tl.tuple:
+    """How many ties with the cut each piece keeps, and the mass that it keeps of its list."""
+    cut, lacking = found
+    masses = tl.zeros((lists[1].shape[0], SLOTS), tl.float32)
+    ties = masses
+    for step in range(loop_bound(tl.cdiv(tl.max(lists[1]), SLOTS))):
+        logit, _ = load_logits(lists, step, SLOTS)
+        masses += tl.where(logit > cut, kept_mass(logit, shape, lowest), 0.0)
+        ties += (logit == cut).to(tl.float32)
+    ties, each = tl.sum(ties, 1), kept_mass(cut, shape, lowest)
     # The first ties are kept.
-    left = tl.ceil(tl.div_rn(wanted - above, tl.maximum(each, 2.0**-100))) - (tl.cumsum(ties) - ties)
+    left = tl.ceil(tl.div_rn(lacking, tl.maximum(each, 2.0**-100))) - (tl.cumsum(ties) - ties)
     ties = tl.minimum(tl.maximum(left, 0.0), ties)
-    return cut, ties, masses + ties * each
+    return ties, tl.sum(masses, 1) + ties * each
 
 
 @jit_kernel(do_not_specialize=["most", "pieces"])
@@ -74,7 +59,6 @@ def _draw_by_piece(
     bounds_ptr: tl.tensor,
     tallies_ptr: tl.tensor,
     listed_ptr: tl.tensor,
-    joined_ptr: tl.tensor,
     top_ks_ptr: tl.tensor,
     temperatures_ptr: tl.tensor,
     top_ps_ptr: tl.tensor,
@@ -91,7 +75,7 @@ def _draw_by_piece(
     stride: tl.int64,
     pieces: int,
     SEARCH: tl.constexpr,
-    TILE: tl.constexpr,
+    SLOTS: tl.constexpr,
     PIECES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -106,29 +90,29 @@ def _draw_by_piece(
     cut, ties = tl.full((), -float("inf"), tl.float32), tl.zeros_like(masses)
 
     if bounds_ptr is not None:
-        at, exists = tallies_ptr + row * 3 * pieces + piece, piece < pieces
-        above, within = tl.load(at, exists, other=0.0), tl.load(at + pieces, exists, other=0.0)
-        counts = tl.load(at + 2 * pieces, exists, other=0.0).to(tl.int32)
-        low, high = tl.load(bounds_ptr + row * 5), tl.load(bounds_ptr + row * 5 + 1)
-        # The best token's mass is 1, so it is always kept.
-        wanted, is_listed = tl.maximum(share * tl.sum(masses), 1.0), (heat > 0) & (shape[0] > -float("inf"))
+        at, exists = tallies_ptr + row * TALLIES * pieces + piece, piece < pieces
+        above, within = load(at + ABOVE * pieces, exists), load(at + WITHIN * pieces, exists)
+        above_bin, left = load(at + ABOVE_BIN * pieces, exists), load(at + LEFT * pieces, exists).to(tl.int32)
+        least = tl.load(at + LEAST * pieces, exists, other=float("inf"))
+        most = tl.load(at + MOST * pieces, exists, other=-float("inf"))
+        low, _, best, _, _, wanted = load_bounds(bounds_ptr, row)
         masses, is_short = above + within, tl.sum(above) + tl.sum(within) < wanted
         # Where the bracket reaches min-p's cut and still falls short, that is the only cut.
-        if is_listed & (share < 1) & ((is_short == 0) | (tempered(low, shape) > lowest)):
-            listed_ptr += row * pieces * COLUMNS
-            joined_ptr += row * pieces * (COLUMNS // 4)
-            # A multiple of 16 lets the search load vectors.
-            length = tl.cdiv(tl.sum(counts), 16) * 16
-            if is_short | (tl.sum(above) >= wanted) | (length >= pieces * (COLUMNS // 4)):
-                # The whole row is the list.
-                listed_ptr, joined_ptr, length = row_ptr, row_ptr, tl.full((), width, tl.int32)
-                above, low, high = tl.zeros_like(above), cut, shape[0]
-                counts = tl.minimum(tl.maximum(width - piece * COLUMNS, 0), COLUMNS)
+        if (best > -float("inf")) & (share < 1) & ((is_short == 0) | (tempered(low, shape) > lowest)):
+            if is_short | (tl.sum(above) >= wanted):
+                # The bracket has missed the cut.
+                whole_row = (row_ptr + tl.zeros((1, 1), tl.int32), tl.full((), width, tl.int32))
+                cut, lacking = _search(whole_row, shape, wanted, (cut, best), SEARCH)
+                lists_ptr, above_bin = row_ptr, tl.zeros_like(above)
+                left = tl.minimum(tl.maximum(width - piece * COLUMNS, 0), COLUMNS)
             else:
-                _join((listed_ptr + piece * COLUMNS, counts), joined_ptr, TILE)
-            lists, wanted = (listed_ptr + piece * COLUMNS, counts), wanted - tl.sum(above)
-            cut, ties, masses = _nucleus(lists, (joined_ptr, length), shape, wanted, (low, high), lowest, SEARCH, TILE)
-            masses += above
+                lists_ptr = listed_ptr + row * pieces * COLUMNS
+                thinned = (lists_ptr + piece[:, None] * COLUMNS, left[:, None])
+                lacking = tl.maximum(wanted - tl.sum(above_bin), 2.0**-100)
+                cut, lacking = _search(thinned, shape, lacking, (tl.min(least), tl.max(most)), SLOTS)
+            lists = (lists_ptr + piece[:, None] * COLUMNS, left[:, None])
+            ties, masses = _kept(lists, shape, (cut, lacking), lowest, 4 * SLOTS)
+            masses += above_bin
 
     # Integer weights make the running sums exact. A piece has one only if its peak has, so some token in it does.
     masses = tl.where(heat == 0, (peaks == shape[0]).to(tl.float32), masses)
@@ -162,6 +146,6 @@ def draw_by_piece(
 ) -> None:
     """Draws for the rows that have no top-k."""
     (count, width), constants = rows.shape, summary.constants()
-    sizes = (width, rows.stride(0), summary.pieces.shape[2], _SEARCH, _TILE)
+    sizes = (width, rows.stride(0), summary.pieces.shape[2], _SEARCH, max(_TILE // constants["PIECES"], 1))
     options = {"num_warps": _WARPS, **constants, **overlapped(rows.device)}
     _draw_by_piece[(count,)](rows, summary.pieces, *listing, *request, *draws, *sizes, **options)

@@ -8,7 +8,8 @@
 import torch
 from torch import Tensor
 
-from nnkit.kernels.triton.selection.bracket import Listing, list_bracket
+from nnkit.kernels.triton.selection.bracket import find_bracket
+from nnkit.kernels.triton.selection.listing import Listing, list_near_cut
 from nnkit.kernels.triton.selection.logprobs import model_logprobs
 from nnkit.kernels.triton.selection.piece_draw import draw_by_piece
 from nnkit.kernels.triton.selection.request import Request
@@ -62,7 +63,8 @@ def sample_forward(
     if per_row or most in rest:
         draw_by_row(rows, None, request, draws, rest, vocabulary)
     if summary and by_piece:
-        draw_by_piece(rows, request, draws, summary, list_bracket(rows, request, summary) if filters else Listing())
+        listing = list_near_cut(rows, summary, *find_bracket(rows, request, summary)) if filters else Listing()
+        draw_by_piece(rows, request, draws, summary, listing)
     if summary and own_logprobs is not None and top_ids is not None and top_logprobs is not None:
         model_logprobs(rows, summary, ids, own_logprobs, top_ids, top_logprobs)
 
