@@ -87,6 +87,27 @@ def test_odd_sizes_with_a_history(size, length, dilation, triton_backend, device
     assert_matches_definition(CASE, batch(device, size, length, dilation=dilation, documents=True, cached=True))
 
 
+def test_another_documents_history_is_harmless(backend, device):
+    case, arguments = replace(CASE, steady=None), batch(device, 2, 8, documents=True, cached=True)
+    arguments["last_document"][1] = 7
+    expected = run(case, case.op, arguments)
+    arguments["history"][1] = torch.nan
+    assert_same_bits(run(case, case.op, arguments).tensors, expected.tensors)
+
+
+def test_programs_share_a_row_along_a_chain(triton_backend, device):
+    # The interpreter runs one program at a time, so there the first of a row gives up waiting, and runs again.
+    sizes = {"streams": 1, "width": 4096 + 16, "dilation": 2, "masked": True, "documents": True, "cached": True}
+    assert_matches_definition(CASE, batch(device, 2, 17, **sizes))
+
+
+@pytest.mark.gpu
+def test_a_row_of_more_programs_than_can_run_at_once(triton_backend, device):
+    # A program of 8 streams takes 256 columns, and all of a multiprocessor's registers.
+    width = 256 * (torch.cuda.get_device_properties(device).multi_processor_count + 2)
+    assert_matches_definition(CASE, batch(device, 1, 30, torch.bfloat16, streams=8, width=width))
+
+
 def layer_and_inputs(device, length):
     layer = nnkit.Engram(16, 40, heads=2, row_width=3, streams=2, conv=True, device=device)
     for parameter in layer.parameters():

@@ -1,4 +1,4 @@
-"""Engram's gate with the short convolution, two passes in each direction. It is not public."""
+"""Engram's gate with the short convolution, one pass in each direction. It is not public."""
 
 from typing import Any
 
@@ -29,16 +29,15 @@ def conv_forward(
     last_document: Tensor | None,
     norm_eps: float,
     save: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The output, the next history, and what backward needs. A history that is not wanted is an empty vector.
 
-    `past` is a copy of this history, which the caller overwrites before backward. `stats` [..., n, 4] are the
-    gate's and `norms` [..., n, 2] the norm's. `links` [...] says which positions each token sees.
+    `past` is a copy of this history, which the caller overwrites before backward. `stats` [..., n, 8] are the
+    gate's and the norm's. `links` [...] says which positions each token sees.
     """
     next_history = floats(x, 0) if history is None else like(history)
     past, rows = like(next_history) if save else floats(x, 0), x.shape[:-1]
-    stats, norms, links = floats(x, *rows, 4), floats(x, *rows, 2), x.new_empty(rows[:-1], dtype=torch.int32)
-    return like(x), next_history, past, stats, norms, links
+    return like(x), next_history, past, floats(x, *rows, 8), x.new_empty(rows[:-1], dtype=torch.int32)
 
 
 @kernel("conv_backward")
@@ -53,10 +52,8 @@ def conv_backward(
     mask: Tensor | None,
     past: Tensor,
     stats: Tensor,
-    norms: Tensor,
     links: Tensor,
     dilation: int,
-    clamp_value: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     return like(x), like(kv), like(weight_hidden), like(weight_embed), like(norm_weight), like(weight)
 
@@ -66,7 +63,7 @@ _tracked = differentiable(
     conv_backward,
     wrt=["x", "kv", "weight_hidden", "weight_embed", "norm_weight", "weight"],
     returns=["out", "next_history"],
-    keeps=["past", "stats", "norms", "links"],
+    keeps=["past", "stats", "links"],
 )
 
 

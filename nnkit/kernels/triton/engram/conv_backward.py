@@ -1,152 +1,253 @@
-"""engram_conv, backward: a pass for the convolution, and then the gate's own backward, which takes in its results.
+"""engram_conv, backward, in one pass. A tile is [chains, streams, columns], and a program walks its chains backwards.
 
-With uᵢ = sᵢ·v, the first pass walks each chain from its end. It sums the weights' gradients and writes Σᵢ sᵢ·duᵢ,
-the direct part of v's gradient, and per column block Σ uᵢ·duᵢ, the gradient of log sᵢ. A small kernel turns the
-latter into the gradients of log gᵢ and, since ∂log sᵢ/∂v = -sᵢ²·v/d, into the rest of v's.
+The weights' gradients fill the registers, so several programs share a row. But the gradients of x, the keys and v need
+two sums over the whole row: those of log g and log s. So a step has two halves. The first takes a token through the
+convolution and posts this program's share of both sums. The second finishes the token of LAG steps ago, whose shares
+have all been posted by now, and whose incoming gradient is still in L2.
+
+The kernel is launched twice. The second time only programs that gave up waiting run, which is usually none. They find
+every share posted, and give the bits that they would have given.
 """
 
+import torch
 from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import load, quick_sigmoid, tile_rows
+from nnkit.kernels.triton.device import load, quick_sigmoid, store
 from nnkit.kernels.triton.engram.conv_chains import (
-    SEES_HISTORY,
-    chain_tile,
-    from_history,
+    STATS,
+    add_history,
+    first_tokens,
+    history_row,
+    if_joined,
+    load_pairs,
     normed_taps,
-    own_chains,
-    scaled_value,
     share_chains,
     taps_first,
+    unless_masked,
 )
-from nnkit.kernels.triton.engram.gate_backward import gate_backward
+from nnkit.kernels.triton.engram.conv_links import SEES_HISTORY
+from nnkit.kernels.triton.engram.conv_shares import MISSING, PATIENCE, as_share, sum_shares
 from nnkit.kernels.triton.launch import jit_kernel
-from nnkit.kernels.triton.partial_sums import sum_partials
+from nnkit.kernels.triton.partial_sums import launch_over_sums, own_sums
 from nnkit.kernels.triton.tiles import Tile, cdiv, power_of_two
 
+# Steps between a token's two halves. Loads run two steps ahead, and the rest is slack between a row's programs.
+LAG = 5
 
-@jit_kernel(do_not_specialize=["tokens", "length", "steps"])
+
+@triton.jit
+def _stream_sums(values: tl.tensor) -> tl.tensor:
+    """Sum over the streams. They lie in different warps, where splitting costs a fraction of what `tl.sum` does."""
+    values = tl.permute(values, (0, 2, 1))
+    for _ in tl.static_range(3):
+        if values.shape[2] > 1:
+            even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1], values.shape[2] // 2, 2)))
+            values = even + odd
+    return tl.permute(values, (0, 2, 1))
+
+
+@triton.jit
+def _three(pointers: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """Three neighbours for each of the pointers [ROWS, STREAMS, 1], in one load."""
+    values = load(pointers[:, :, :, None] + tl.arange(0, 4)[None, None, None, :], mask[:, :, :, None])
+    even, odd = tl.split(tl.reshape(values, (pointers.shape[0], pointers.shape[1], 1, 2, 2)))
+    first, third = tl.split(even)
+    return first, tl.split(odd)[0], third
+
+
+@jit_kernel(do_not_specialize=["tokens", "length", "steps", "again"])
 def _conv_backward(
     grad_ptr: tl.tensor,
+    x_ptr: tl.tensor,
     kv_ptr: tl.tensor,
+    weight_hidden_ptr: tl.tensor,
+    weight_embed_ptr: tl.tensor,
     norm_weight_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     history_ptr: tl.tensor,
-    norms_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
     links_ptr: tl.tensor,
-    grad_value_ptr: tl.tensor,
-    scale_partials_ptr: tl.tensor,
-    norm_partials_ptr: tl.tensor,
-    weight_partials_ptr: tl.tensor,
+    grad_x_ptr: tl.tensor,
+    grad_kv_ptr: tl.tensor,
+    grad_early_ptr: tl.tensor,
+    partials_ptr: tl.tensor,
+    board_ptr: tl.tensor,
     tokens: int,
     length: int,
     steps: int,
+    again: int,
+    MASKED: tl.constexpr,
     DILATION: tl.constexpr,
     STREAMS: tl.constexpr,
     PADDED_STREAMS: tl.constexpr,
     WIDTH: tl.constexpr,
+    SHARES: tl.constexpr,
+    LAG: tl.constexpr,
     STAGES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    first, stream, column = own_chains(steps, DILATION, PADDED_STREAMS, ROWS, COLUMNS)
+    BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    CHANNELS: tl.constexpr = STREAMS * WIDTH
+    # The remainder tells the compiler that `column` needs no mask in whole blocks.
+    block = tl.program_id(0) % BLOCKS
+    request_ptr = board_ptr + (tl.cast(tokens, tl.int64) * STREAMS + tl.program_id(1)) * BLOCKS + block
+    if (again != 0) & (tl.load(request_ptr) == MISSING):
+        return
+    first, stream = first_tokens(steps, DILATION, ROWS)[:, :, None], tl.arange(0, PADDED_STREAMS)[None, :, None]
+    column = block * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
     channel, inside = stream * WIDTH + column, (stream < STREAMS) & (column < WIDTH)
-    taps = normed_taps(norm_weight_ptr, weight_ptr, channel, inside, STREAMS * WIDTH)
-    scale_partials_ptr += tl.program_id(0).to(tl.int64) * tokens * STREAMS
+    weight = load(weight_hidden_ptr + channel, inside) * load(weight_embed_ptr + channel, inside)
+    taps = normed_taps(norm_weight_ptr, weight_ptr, channel, inside, CHANNELS)
 
     zeros = tl.zeros((ROWS, PADDED_STREAMS, COLUMNS), tl.float32)
     # u of this token and the two before it, and what later tokens have added to the gradient of each.
     window, owed = (zeros, zeros, zeros), (zeros, zeros, zeros)
-    grad_taps, history_grad_taps = (zeros, zeros, zeros, zeros), (zeros, zeros, zeros)
+    grad_taps, grad_weight = (zeros, zeros, zeros, zeros), zeros
+    unfinished = (tl.zeros((ROWS, 1, COLUMNS), tl.float32),) * LAG
+    share = tl.arange(0, SHARES)[None, None, :]
+    patience = tl.full((ROWS, PADDED_STREAMS, SHARES), PATIENCE, tl.int32)
+    last, present = (first + (steps - 1) * DILATION).to(tl.int32), stream < STREAMS
+    start, end = first.to(tl.int32), tl.minimum(last + 1, tokens)
+    OLDEST: tl.constexpr = -3 * DILATION
+    LATE: tl.constexpr = LAG * DILATION
     # Three steps fill `window` and three more `owed`.
-    for step in tl.range(-6, steps, num_stages=STAGES):
-        token = first + (steps - 1 - step) * DILATION
-        oldest = token - 3 * DILATION
-        exists = (oldest >= 0) & (oldest < tokens) & (stream < STREAMS)
-        value = load(kv_ptr + (oldest * (STREAMS + 1) + STREAMS) * WIDTH + column, exists & inside)
-        oldest_scale = load(norms_ptr + (oldest * STREAMS + stream) * 2, exists)
-        live, row = (token < tokens) & (stream < STREAMS), token * STREAMS + stream
-        grad = load(grad_ptr + row * WIDTH + column, live & inside)
-        scale, links = load(norms_ptr + row * 2, live), tl.load(links_ptr + token, live, other=0)
+    for step in tl.range(-6, steps + LAG, num_stages=STAGES):
+        token = last - step * DILATION
+        exists, live = (token + OLDEST >= 0) & (token + OLDEST < tokens), (token >= start) & (token < tokens)
+        own, due, token = live & (token < end), token + LATE < end, token.to(tl.int64)
+        at, kv_at, row = token * CHANNELS + channel, token * (CHANNELS + WIDTH), token * STREAMS + stream
+        stats, shares = stats_ptr + row * STATS, board_ptr + row * BLOCKS + share
+        # First, because Triton gives the arithmetic the layout of the last load that leads to it.
+        late_shares = shares + LATE * STREAMS * BLOCKS
+        posted = tl.load(late_shares, due & present & (share < BLOCKS), other=0, volatile=True)
 
-        # Triton pipelines no loop that hands a value on unchanged. Adding 0 costs what the move would.
-        seen, window = (window[0],), (window[1] + 0.0, window[2] + 0.0, scaled_value(oldest_scale, value))
+        value = load_pairs(kv_ptr + kv_at + CHANNELS + column + OLDEST * (CHANNELS + WIDTH), exists & (column < WIDTH))
+        oldest_scale = load(stats + OLDEST * STREAMS * STATS, exists & present)
+        grad, links = load_pairs(grad_ptr + at, live & inside), tl.load(links_ptr + token, live, other=0)
+        scale, rms, per_log_gate = _three(stats, live & present)
+        scaled = tl.where(oldest_scale == 0, 0.0, oldest_scale * value) if MASKED else oldest_scale * value
+        seen = window + (scaled,)
         total = taps[0] * seen[0]
         for back in tl.static_range(1, 4):
-            seen += (tl.where(links & (1 << back) != 0, window[back - 1], 0.0),)
-            total = tl.fma(taps[back], seen[back], total)
-        if history_ptr is not None:
-            recalled = (zeros, zeros, zeros)
+            total = tl.where(links & (1 << back) != 0, tl.fma(taps[back], seen[back], total), total)
+        if history_ptr is not None:  # noqa: SIM102
             if tl.max(links) >= SEES_HISTORY:
-                share, recalled = from_history(
-                    history_ptr, weight_ptr, links, token, length, channel, inside, DILATION, STREAMS * WIDTH
-                )
-                total += share
-        sigmoid = quick_sigmoid(total)
-        slope = sigmoid * tl.fma(total, 1.0 - sigmoid, 1.0)
-        grad_total = tl.where(links & 1 != 0, grad * slope, 0.0)
+                early = history_row(token, length, DILATION) * CHANNELS + channel
+                total = add_history(total, history_ptr + early, weight_ptr + channel, links, inside, DILATION, CHANNELS)
+                grad_early = unless_masked(grad * _silu_slope(total), links, MASKED)
+                tl.store(grad_early_ptr + early, grad_early, own & inside & (links >= SEES_HISTORY))
+        grad_total = unless_masked(grad * _silu_slope(total), links, MASKED)
+        grad_scaled = tl.fma(taps[0], grad_total, owed[0])
+        owed = (tl.fma(taps[1], grad_total, owed[1]), tl.fma(taps[2], grad_total, owed[2]), taps[3] * grad_total)
+        grad_taps = _add_products(grad_taps, grad_total, seen, tl.where(own, links, 0))
+        grad_log_scale = tl.sum(grad_scaled * seen[0], 2, keep_dims=True)
+        grad_log_gate = rms * tl.sum(grad * seen[0], 2, keep_dims=True) + per_log_gate * grad_log_scale
+        # ∂log s/∂v = -s²·v/d.
+        pair = as_share(grad_log_gate, grad_log_scale * scale * scale * (-1 / WIDTH))
+        pair = tl.where(links & 1 != 0, pair, 0) if MASKED else pair
+        tl.store(shares + (block - block % SHARES), pair, own & present & (share == block % SHARES))
+        direct = _stream_sums(scale * tl.fma(rms, grad, grad_scaled))
 
-        grad_scaled, joined = tl.fma(taps[0], grad_total, owed[0]), links & 2 != 0
-        owed = (
-            tl.where(joined, tl.fma(taps[1], grad_total, owed[1]), 0.0),
-            tl.where(joined, tl.fma(taps[2], grad_total, owed[2]), 0.0),
-            tl.where(joined, taps[3] * grad_total, 0.0),
-        )
-        if step >= 0:
-            grad_taps = _add_products(grad_taps, grad_total, seen)
-            if history_ptr is not None:
-                history_grad_taps = _add_products(history_grad_taps, grad_total, recalled)
-            tl.store(scale_partials_ptr + row, tl.sum(grad_scaled * seen[0], 2, keep_dims=True), live)
-            grad_value = tl.sum(scale * grad_scaled, 1, keep_dims=True)
-            tl.store(grad_value_ptr + token * WIDTH + column, grad_value, (token < tokens) & (column < WIDTH))
+        at, kv_at = at + LATE * CHANNELS, kv_at + LATE * (CHANNELS + WIDTH)
+        late_links = tl.load(links_ptr + token + LATE, due, other=0)
+        grad = load_pairs(grad_ptr + at, due & inside)
+        x = unless_masked(load_pairs(x_ptr + at, due & inside), late_links, MASKED)
+        key = unless_masked(load_pairs(kv_ptr + kv_at + channel, due & inside), late_links, MASKED)
+        value = unless_masked(load(kv_ptr + kv_at + CHANNELS + column, due & (column < WIDTH)), late_links, MASKED)
+        to_dot, to_x, to_key = _three(stats + LATE * STREAMS * STATS + 4, due & present)
+        pull, shrink, patience = sum_shares(posted, late_shares, patience, request_ptr)
+        if BLOCKS > SHARES:
+            for done in range(SHARES, BLOCKS, SHARES):
+                more = tl.load(late_shares + done, due & present & (done + share < BLOCKS), other=0, volatile=True)
+                more_pull, more_shrink, patience = sum_shares(more, late_shares + done, patience, request_ptr)
+                pull, shrink = pull + more_pull, shrink + more_shrink
+        grad_dot = pull * to_dot
+        scaled_weight = grad_dot * weight
+        store(grad_x_ptr + at, grad + scaled_weight * key - pull * to_x * x, due & inside)
+        store(grad_kv_ptr + kv_at + channel, scaled_weight * x - pull * to_key * key, due & inside)
+        grad_weight += grad_dot * x * key
+        grad_value = tl.fma(_stream_sums(shrink), value, unfinished[0])
+        store(grad_kv_ptr + kv_at + CHANNELS + column, grad_value, due & (column < WIDTH))
+        window, owed, unfinished = _pushed(window, scaled), if_joined(owed, links), _pushed(unfinished, direct)
 
-    at = tl.program_id(1).to(tl.int64) * (STREAMS * WIDTH) + channel
-    norm_weight, grad_norm = load(norm_weight_ptr + channel, inside), 0.0
-    for back in tl.static_range(4):
-        grad_tap = tl.sum(grad_taps[back], 0, keep_dims=True)
-        grad_norm = grad_tap * load(weight_ptr + (3 - back) * STREAMS * WIDTH + channel, inside) + grad_norm
-        grad_tap *= norm_weight
-        if history_ptr is not None and back > 0:
-            grad_tap += tl.sum(history_grad_taps[back - 1], 0, keep_dims=True)
-        tl.store(weight_partials_ptr + at * 4 + (3 - back), grad_tap, inside)
-    tl.store(norm_partials_ptr + at, grad_norm, inside)
+    totals = grad_taps + (grad_weight,)
+    for i in tl.static_range(5):
+        partial = (i * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
+        tl.store(partials_ptr + partial * CHANNELS + channel, tl.sum(totals[i], 0, keep_dims=True), inside)
 
 
 @triton.jit
-def _add_products(totals: tl.tuple, factor: tl.tensor, terms: tl.tuple) -> tl.tuple:
+def _pushed(queue: tl.tuple, newest: tl.tensor) -> tl.tuple:
+    """Without its first value. Triton pipelines no loop that hands a value on unchanged, so this adds 0."""
     result = ()
-    for i in tl.static_range(len(totals)):
-        result += (tl.fma(factor, terms[i], totals[i]),)
+    for i in tl.static_range(1, len(queue) + 1):
+        result += (queue[i] + 0.0 if i < len(queue) else newest,)
     return result
 
 
-@jit_kernel(do_not_specialize=["tokens"])
-def _norm_backward(
-    scale_partials_ptr: tl.tensor,
-    norms_ptr: tl.tensor,
-    extra_rows_ptr: tl.tensor,
-    tokens: int,
-    BLOCKS: tl.constexpr,
-    STREAMS: tl.constexpr,
+@triton.jit
+def _silu_slope(total: tl.tensor) -> tl.tensor:
+    sigmoid = quick_sigmoid(total)
+    return sigmoid * tl.fma(total, 1.0 - sigmoid, 1.0)
+
+
+@triton.jit
+def _add_products(totals: tl.tuple, factor: tl.tensor, terms: tl.tuple, links: tl.tensor) -> tl.tuple:
+    result = ()
+    for i in tl.static_range(len(totals)):
+        result += (tl.where(links & (1 << i) != 0, tl.fma(factor, terms[i], totals[i]), totals[i]),)
+    return result
+
+
+@jit_kernel(do_not_specialize=["count"])
+def _conv_weight_grads(
+    partials_ptr: tl.tensor,
+    count: int,
+    history_grads_ptr: tl.tensor,
+    weight_ptrs: tl.tuple,
+    grad_ptrs: tl.tuple,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    token, stream = tile_rows(tl.program_id(0), ROWS), tl.arange(0, COLUMNS)[None, :]
-    live, row = (token < tokens) & (stream < STREAMS), token * STREAMS + stream
-    grad_log_scale = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for block in tl.range(BLOCKS, loop_unroll_factor=16):
-        grad_log_scale += load(scale_partials_ptr + tl.cast(block, tl.int64) * tokens * STREAMS + row, live)
-    scale, extras = load(norms_ptr + row * 2, live), extra_rows_ptr + token * (STREAMS + 1)
-    tl.store(extras + stream, grad_log_scale * load(norms_ptr + row * 2 + 1, live), live)
-    shrink = tl.sum(grad_log_scale * scale * scale, 1, keep_dims=True)
-    tl.store(extras + STREAMS, shrink * (-1 / WIDTH), token < tokens)
+    """From partials [5, count, WIDTH], which are those of the four normed taps and of the gate's product."""
+    hidden_ptr, embed_ptr, norm_ptr, taps_ptr = weight_ptrs
+    plane = tl.cast(count, tl.int64) * WIDTH
+    column, total = own_sums(partials_ptr + 4 * plane, count, WIDTH, ROWS, COLUMNS)
+    mask = column < WIDTH
+    store(grad_ptrs[0] + column, total * load(embed_ptr + column, mask), mask)
+    store(grad_ptrs[1] + column, total * load(hidden_ptr + column, mask), mask)
+    norm_weight, grad_norm = load(norm_ptr + column, mask), 0.0
+    for back in tl.static_range(4):
+        total = own_sums(partials_ptr + back * plane, count, WIDTH, ROWS, COLUMNS)[1]
+        grad_norm = total * load(taps_ptr + column * 4 + 3 - back, mask) + grad_norm
+        total *= norm_weight
+        if history_grads_ptr is not None and back > 0:
+            total += load(history_grads_ptr + (back - 1) * WIDTH + column, mask)
+        store(grad_ptrs[3] + column * 4 + 3 - back, total, mask)
+    store(grad_ptrs[2] + column, grad_norm, mask)
+
+
+def _history_grads(grad_early: Tensor, past: Tensor, dilation: int) -> Tensor:
+    """What taps 1 to 3 learn from the history, given the gradient of the convolution at each sequence's start."""
+    sums = []
+    for reach in (dilation, 2 * dilation, 3 * dilation):
+        grad = grad_early[..., :reach, :]
+        # The gradient is 0 where the history is another document's, whose NaN must stay out.
+        sums.append((grad * past[..., -reach:, :]).where(grad != 0, 0.0).flatten(0, -2).sum(0))
+    return torch.stack(sums)
 
 
 def _tile(x: Tensor) -> Tile:
-    # One warp a program, so that the sums over columns and over streams need no barrier.
-    return chain_tile(x, Tile(1, 64, warps=1, stages=3, occupancy=16))
+    streams, width = power_of_two(x.shape[-2]), max(power_of_two(x.shape[-1]), 16)
+    if x.device.type == "cpu":
+        # The interpreter's time follows the number of steps, not their size.
+        return Tile(16, width) if width < 4096 else Tile(4, 4096)
+    # A warp a stream, so that the sums over columns need no barrier.
+    return Tile(1, min(width, 256), warps=streams, stages=3, occupancy=8 // streams)
 
 
 def conv_backward(
@@ -160,31 +261,26 @@ def conv_backward(
     mask: Tensor | None,
     past: Tensor,
     stats: Tensor,
-    norms: Tensor,
     links: Tensor,
     dilation: int,
-    clamp_value: float,
-    *grads: Tensor,
+    grad_x: Tensor,
+    grad_kv: Tensor,
+    *weight_grads: Tensor,
 ) -> None:
     (length, streams, width), tokens, tile = x.shape[-3:], links.numel(), _tile(x)
-    *gate_grads, grad_norm, grad_weight = grads
-    (blocks, groups), steps = share_chains(x, dilation, tile)
-    extra_value, extra_rows = stats.new_empty(tokens, width), stats.new_empty(tokens, streams + 1)
-    scale_partials = stats.new_empty(blocks, tokens, streams)
-    norm_partials, weight_partials = stats.new_empty(groups, streams, width), stats.new_empty(groups, streams, width, 4)
-    _conv_backward[(blocks, groups)](
-        *(grad, kv, norm_weight, taps_first(weight), past if past.ndim > 1 else None, norms, links),
-        *(extra_value, scale_partials, norm_partials, weight_partials, tokens, length, steps),
-        *(dilation, streams, power_of_two(streams), width, tile.stages),
-        **tile.options(),
-    )
-    sum_partials(norm_partials, grad_norm)
-    sum_partials(weight_partials, grad_weight)
-    small = Tile(128 // power_of_two(streams), power_of_two(streams))
-    _norm_backward[(cdiv(tokens, small.rows),)](
-        scale_partials, norms, extra_rows, tokens, blocks, streams, width, **small.options()
-    )
-    gate_backward(
-        *(grad, x, kv, weight_hidden, weight_embed, mask, stats, clamp_value),
-        *(*gate_grads, extra_value, extra_rows),
-    )
+    blocks, taps = cdiv(width, tile.columns), taps_first(weight)
+    groups, steps = share_chains(x, dilation, tile, blocks)
+    history, grad_early = (past, stats.new_zeros(past.shape)) if past.ndim > 1 else (None, None)
+    partials = stats.new_empty(5, groups, streams, width)
+    # The shares, and then each program's request to run again.
+    board = stats.new_full((tokens * streams + groups, blocks), MISSING.value, dtype=torch.int64)
+    for again in range(2):
+        _conv_backward[(blocks, groups)](
+            *(grad, x, kv, weight_hidden, weight_embed, norm_weight, taps, history, stats, links),
+            *(grad_x, grad_kv, grad_early, partials, board, tokens, length, steps, again, mask is not None, dilation),
+            *(streams, power_of_two(streams), width, min(max(power_of_two(blocks), 32), 128), LAG, tile.stages),
+            **tile.options(),
+        )
+    weights = (weight_hidden, weight_embed, norm_weight, weight)
+    history_grads = None if grad_early is None else _history_grads(grad_early, past, dilation)
+    launch_over_sums(_conv_weight_grads, partials[0], history_grads, weights, weight_grads)

@@ -1,7 +1,7 @@
 """What both directions of engram_conv share: walking along chains of tokens that lie one dilation apart.
 
 A token's taps are its neighbours in its chain, so they stay in registers. Chains run over the flat token axis, and
-`links` cuts them at sequences and documents. A tile is [chains, streams, columns].
+`links` cuts them at sequences and documents.
 Taps are numbered by how many steps back they look, which is the reverse of their order in `weight`.
 """
 
@@ -11,21 +11,19 @@ from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import load
-from nnkit.kernels.triton.tiles import Tile, cdiv, hardware, loop_count, power_of_two
+from nnkit.kernels.triton.device import INTERPRETED, load, tile_rows
+from nnkit.kernels.triton.tiles import Tile, cdiv, hardware, loop_count
+from triton.language import target_info
 
-# The smallest `links` of a token that sees the history.
-SEES_HISTORY = tl.constexpr(16)
+# How many numbers forward saves for each token and stream.
+STATS = tl.constexpr(8)
 
 
 @triton.jit
-def own_chains(
-    steps: int, DILATION: tl.constexpr, PADDED_STREAMS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tuple:
-    """The first token of each of this program's chains, and its stream and column numbers."""
-    chain = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
-    return chain // DILATION * DILATION * steps + chain % DILATION, tl.arange(0, PADDED_STREAMS)[None, :, None], column
+def first_tokens(steps: int, DILATION: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    """The first token [ROWS, 1] of each of this program's chains."""
+    chain = tile_rows(tl.program_id(1), ROWS)
+    return chain // DILATION * DILATION * steps + chain % DILATION
 
 
 @triton.jit
@@ -40,32 +38,49 @@ def normed_taps(
 
 
 @triton.jit
-def scaled_value(scale: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """s·v. A masked token's scale is 0, and its value may be NaN."""
-    return tl.where(scale == 0, 0.0, scale * value)
+def unless_masked(values: tl.tensor, links: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+    """0 for a masked token. A factor of 0 would let its NaN through."""
+    return tl.where(links & 1 != 0, values, 0.0) if MASKED else values
 
 
 @triton.jit
-def from_history(
-    history_ptr: tl.tensor,
+def if_joined(sums: tl.tuple, links: tl.tensor) -> tl.tuple:
+    """Three sums that pass between a token and the one before it in its chain, or zeros if there is a cut."""
+    joined = links & 2 != 0
+    return tl.where(joined, sums[0], 0.0), tl.where(joined, sums[1], 0.0), tl.where(joined, sums[2], 0.0)
+
+
+@triton.jit
+def load_pairs(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`load`, with two instructions for a pair of bfloat16 where the compiler takes three."""
+    values = tl.load(pointers, mask, other=0.0)
+    if not INTERPRETED and values.dtype == tl.bfloat16 and target_info.is_cuda():
+        code: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        values = tl.inline_asm_elementwise(code, "=&r,=r,r", [values], tl.float32, True, 2)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def history_row(token: tl.tensor, length: int, DILATION: tl.constexpr) -> tl.tensor:
+    """The row of the flat history that an early token's oldest tap sees."""
+    return token - token // length * (length - 3 * DILATION)
+
+
+@triton.jit
+def add_history(
+    total: tl.tensor,
+    oldest_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     links: tl.tensor,
-    token: tl.tensor,
-    length: int,
-    channel: tl.tensor,
     mask: tl.tensor,
     DILATION: tl.constexpr,
     CHANNELS: tl.constexpr,
-) -> tl.tuple:
-    """The history's share of the convolution, and what taps 1 to 3 see of it. It has the norm's weight in it."""
-    sequence = token // length
-    row = (sequence + 1) * (3 * DILATION) + token - sequence * length
-    total, seen = 0.0, ()
-    for back in tl.static_range(1, 4):
-        earlier = load(history_ptr + (row - back * DILATION) * CHANNELS + channel, mask & (links & (8 << back) != 0))
-        total = earlier * load(weight_ptr + (3 - back) * CHANNELS + channel, mask) + total
-        seen += (earlier,)
-    return total, seen
+) -> tl.tensor:
+    """Add the history's share of the convolution. The history has the norm's weight in it."""
+    for tap in tl.static_range(3):
+        earlier = load(oldest_ptr + tap * DILATION * CHANNELS, mask & (links & (64 >> tap) != 0))
+        total = tl.fma(earlier, load(weight_ptr + tap * CHANNELS, mask), total)
+    return total
 
 
 def taps_first(weight: Tensor) -> Tensor:
@@ -73,18 +88,9 @@ def taps_first(weight: Tensor) -> Tensor:
     return weight.permute(2, 0, 1).contiguous()
 
 
-def chain_tile(x: Tensor, tile: Tile) -> Tile:
-    """`tile`, which is for 4 streams, fitted to x."""
-    streams, width = power_of_two(x.shape[-2]), max(power_of_two(x.shape[-1]), 16)
-    if x.device.type == "cpu":
-        # The interpreter's time follows the number of steps, not their size.
-        return Tile(16, min(width, 4096)) if width < 4096 else Tile(4, 4096)
-    return tile._replace(columns=min(tile.columns * 4 // streams, width))
-
-
-def share_chains(x: Tensor, dilation: int, tile: Tile) -> tuple[tuple[int, int], Any]:
-    """The grid of (column blocks, groups of chains) that fills the device once, and the tokens of each chain."""
-    blocks, depth = cdiv(x.shape[-1], tile.columns), max(cdiv(x.shape[:-2].numel(), dilation), 1)
+def share_chains(x: Tensor, dilation: int, tile: Tile, siblings: int) -> tuple[int, Any]:
+    """How many groups of `siblings` programs fill the device once, and the tokens of each of their chains."""
+    depth = max(cdiv(x.shape[:-2].numel(), dilation), 1)
     slots = hardware(x.device).multiprocessors * tile.occupancy
-    steps = cdiv(depth, max(slots // blocks * tile.rows // dilation, 1))
-    return (blocks, cdiv(cdiv(depth, steps) * dilation, tile.rows)), loop_count(steps)
+    steps = cdiv(depth, max(slots // siblings * tile.rows // dilation, 1))
+    return cdiv(cdiv(depth, steps) * dilation, tile.rows), loop_count(steps)

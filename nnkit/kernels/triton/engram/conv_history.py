@@ -4,7 +4,8 @@ from torch import Tensor
 
 import triton.language as tl
 from nnkit.kernels.triton.device import load, own_tile
-from nnkit.kernels.triton.engram.conv_statistics import document_age
+from nnkit.kernels.triton.engram.conv_chains import STATS
+from nnkit.kernels.triton.engram.conv_links import document_age
 from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.tiles import cdiv, row_tile
 
@@ -14,7 +15,7 @@ def _conv_history(
     history_ptr: tl.tensor,
     kv_ptr: tl.tensor,
     norm_weight_ptr: tl.tensor,
-    norms_ptr: tl.tensor,
+    stats_ptr: tl.tensor,
     documents_ptr: tl.tensor,
     last_document_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -34,7 +35,7 @@ def _conv_history(
 
     position = slot + length - REACH
     token = sequence * length + position
-    scale = load(norms_ptr + (token * STREAMS + stream) * 2, kept & (position >= 0))
+    scale = load(stats_ptr + (token * STREAMS + stream) * STATS, kept & (position >= 0))
     # A masked token's scale is 0, and its value may be NaN.
     value = load(kv_ptr + (token * (STREAMS + 1) + STREAMS) * WIDTH + column, (scale != 0) & (column < WIDTH))
     new = scale * value * load(norm_weight_ptr + stream * WIDTH + column, live & (column < WIDTH))
@@ -43,12 +44,12 @@ def _conv_history(
 
 
 def conv_history(
-    history: Tensor, kv: Tensor, norm_weight: Tensor, norms: Tensor, documents: tuple[Tensor | None, ...], out: Tensor
+    history: Tensor, kv: Tensor, norm_weight: Tensor, stats: Tensor, documents: tuple[Tensor | None, ...], out: Tensor
 ) -> None:
     streams, width = norm_weight.shape
     rows, tile = history.numel() // width, row_tile(width, 4096, 4096, 8)
     _conv_history[(cdiv(rows, tile.rows) * cdiv(width, tile.columns),)](
-        *(history, kv, norm_weight, norms, *documents, out),
+        *(history, kv, norm_weight, stats, *documents, out),
         *(rows, kv.shape[-2], history.shape[-2], streams, width),
         **tile.options(),
     )

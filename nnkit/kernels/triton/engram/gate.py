@@ -2,7 +2,6 @@
 
 A program takes one stream. It keeps the product of the two weights in registers and walks over the
 tokens. A row wider than a tile takes two launches: REDUCE writes partial sums and APPLY reads them.
-Without `out`, only the statistics are written, and v is not read.
 """
 
 import torch
@@ -26,7 +25,8 @@ def row_totals(
     for i in tl.static_range(len(terms)):
         if PHASE == APPLY:
             total = tl.zeros(row.shape, tl.float32)
-            for block in range(BLOCKS):
+            # Unrolled, because Triton does not pipeline a loop that has another inside.
+            for block in tl.range(BLOCKS, loop_unroll_factor=min(BLOCKS, 8)):
                 total += load(partials_ptr + (row * len(terms) + i) * BLOCKS + block, live)
         else:
             total = tl.sum(terms[i], 1, keep_dims=True)
@@ -69,8 +69,7 @@ def _gate(
         kv = kv_ptr + token * ((STREAMS + 1) * WIDTH) + column
         x = load(x_ptr + row * WIDTH + column, mask)
         key = load(kv + stream * WIDTH, mask)
-        if out_ptr is not None:
-            value = load(kv + STREAMS * WIDTH, mask)
+        value = load(kv + STREAMS * WIDTH, mask)
         if mask_ptr is not None:
             unmasked = tl.load(mask_ptr + token, live, other=0) != 0
         dot, x_squares, key_squares = row_totals(
@@ -84,11 +83,10 @@ def _gate(
             root = tl.sqrt_rn(tl.maximum(tl.abs(z), clamp_value))
             # The last `z` is 0 or NaN.
             gate = sigmoid(tl.where(z > 0, root, tl.where(z < 0, -root, z)))
-            if out_ptr is not None:
-                if mask_ptr is not None:
-                    # A gate of 0 alone would let a NaN through.
-                    gate, value = tl.where(unmasked, gate, 0.0), tl.where(unmasked, value, 0.0)
-                store(out_ptr + row * WIDTH + column, tl.fma(gate, value, x), mask)
+            if mask_ptr is not None:
+                # A gate of 0 alone would let a NaN through.
+                gate, value = tl.where(unmasked, gate, 0.0), tl.where(unmasked, value, 0.0)
+            store(out_ptr + row * WIDTH + column, tl.fma(gate, value, x), mask)
             if stats_ptr is not None:
                 stats = (dot, gate, rstd_x, rstd_key)
                 for i in tl.static_range(4):
@@ -122,7 +120,7 @@ def gate_forward(
     eps: float,
     mask: Tensor | None,
     save: bool,
-    out: Tensor | None,
+    out: Tensor,
     stats: Tensor,
 ) -> None:
     (streams, width), tokens, tile = x.shape[-2:], x.shape[:-2].numel(), _tile(x)

@@ -3,9 +3,6 @@
 A program takes one stream and sums the gradient of the weights' product over its tokens. The value's
 gradient spans the streams, so each stream's program writes one slice of it. The other streams' share of
 the incoming gradient is in L2 then, because their programs are reading it too.
-
-The convolution adds its own gradients through `extra_value` [T, d] and `extra_rows` [T, n + 1]. The
-latter holds the gradient of each gate's logarithm, and then a factor c for a term c·v in v's gradient.
 """
 
 from torch import Tensor
@@ -33,8 +30,6 @@ def _gate_backward(
     weight_embed_ptr: tl.tensor,
     mask_ptr: tl.tensor,
     stats_ptr: tl.tensor,
-    extra_value_ptr: tl.tensor,
-    extra_rows_ptr: tl.tensor,
     grad_x_ptr: tl.tensor,
     grad_kv_ptr: tl.tensor,
     weight_partials_ptr: tl.tensor,
@@ -81,12 +76,6 @@ def _gate_backward(
         dot, gate = load(stats, live), load(stats + 1, live)
         rstd_x, rstd_key = load(stats + 2, live), load(stats + 3, live)
         grad_value = tl.zeros((ROWS, PADDED_SLICE), tl.float32)
-        if extra_rows_ptr is not None:
-            extras = extra_rows_ptr + token * (STREAMS + 1)
-            grad_log_gate = load(extras + stream, live)
-            value_slice = load(kv_ptr + kv_at + STREAMS * WIDTH + slice_column, unmasked & in_slice)
-            grad_value = load(extra_value_ptr + token * WIDTH + slice_column, live & in_slice)
-            grad_value = tl.fma(load(extras + STREAMS, live), value_slice, grad_value)
         for i in tl.static_range(STREAMS):
             other = token * STREAMS + i
             share = load(grad_ptr + other * WIDTH + slice_column, live & in_slice)
@@ -96,10 +85,7 @@ def _gate_backward(
         if PHASE != REDUCE:
             z = dot * rstd_x * rstd_key * WIDTH**-0.5
             root = tl.sqrt(tl.maximum(tl.abs(z), clamp_value))
-            pull = grad_gate * gate
-            if extra_rows_ptr is not None:
-                pull += grad_log_gate
-            grad_z = tl.where(tl.abs(z) < clamp_value, 0.0, pull * (1 - gate) / (2 * root))
+            grad_z = tl.where(tl.abs(z) < clamp_value, 0.0, grad_gate * gate * (1 - gate) / (2 * root))
             grad_dot = grad_z * rstd_x * rstd_key * WIDTH**-0.5
             shrink = grad_z * z * (1 / WIDTH)
             scaled_weight = grad_dot * weight
@@ -150,8 +136,6 @@ def gate_backward(
     grad_kv: Tensor,
     grad_hidden: Tensor,
     grad_embed: Tensor,
-    extra_value: Tensor | None = None,
-    extra_rows: Tensor | None = None,
 ) -> None:
     (streams, width), tokens, tile = x.shape[-2:], x.shape[:-2].numel(), _tile(x)
     siblings = streams * cdiv(width, tile.columns)
@@ -161,7 +145,7 @@ def gate_backward(
     launches, partials = phases(x, tile, terms=1)
     for phase in launches:
         _gate_backward[(siblings, programs)](
-            *(grad, x, kv, weight_hidden, weight_embed, mask, stats, extra_value, extra_rows),
+            *(grad, x, kv, weight_hidden, weight_embed, mask, stats),
             *(grad_x, grad_kv, weight_partials, partials),
             *(tokens, steps, clamp_value, phase, streams, width, value_slice, power_of_two(value_slice)),
             **tile.options(),
