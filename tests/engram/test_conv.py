@@ -82,7 +82,7 @@ def test_a_masked_tokens_kv_is_harmless(backend, device):
     assert_same_bits(run(case, case.op, arguments).tensors, expected.tensors)
 
 
-@pytest.mark.parametrize(("size", "length", "dilation"), [(0, 3, 3), (9, 1, 3), (3, 20, 7)])
+@pytest.mark.parametrize(("size", "length", "dilation"), [(0, 3, 3), (9, 1, 3), (3, 20, 7), (1, 25, 19)])
 def test_odd_sizes_with_a_history(size, length, dilation, triton_backend, device):
     assert_matches_definition(CASE, batch(device, size, length, dilation=dilation, documents=True, cached=True))
 
@@ -103,7 +103,7 @@ def test_programs_share_a_row_along_a_chain(triton_backend, device):
 
 @pytest.mark.gpu
 def test_a_row_of_more_programs_than_can_run_at_once(triton_backend, device):
-    # A program of 8 streams takes 256 columns, and all of a multiprocessor's registers.
+    # A multiprocessor holds two programs, which with 8 streams have 128 columns each.
     width = 256 * (torch.cuda.get_device_properties(device).multi_processor_count + 2)
     assert_matches_definition(CASE, batch(device, 1, 30, torch.bfloat16, streams=8, width=width))
 

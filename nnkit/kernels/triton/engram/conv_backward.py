@@ -18,12 +18,10 @@ from nnkit.kernels.triton.device import load, quick_sigmoid, store
 from nnkit.kernels.triton.engram.conv_chains import (
     STATS,
     add_history,
-    first_tokens,
     history_row,
     if_joined,
     load_pairs,
     normed_taps,
-    share_chains,
     taps_first,
     unless_masked,
 )
@@ -31,10 +29,10 @@ from nnkit.kernels.triton.engram.conv_links import SEES_HISTORY
 from nnkit.kernels.triton.engram.conv_shares import MISSING, PATIENCE, as_share, sum_shares
 from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.partial_sums import launch_over_sums, own_sums
-from nnkit.kernels.triton.tiles import Tile, cdiv, power_of_two
+from nnkit.kernels.triton.tiles import Tile, cdiv, hardware, loop_count, power_of_two
 
 # Steps between a token's two halves. Loads run two steps ahead, and the rest is slack between a row's programs.
-LAG = 5
+LAG = tl.constexpr(5)
 
 
 @triton.jit
@@ -84,7 +82,6 @@ def _conv_backward(
     PADDED_STREAMS: tl.constexpr,
     WIDTH: tl.constexpr,
     SHARES: tl.constexpr,
-    LAG: tl.constexpr,
     STAGES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -96,7 +93,7 @@ def _conv_backward(
     request_ptr = board_ptr + (tl.cast(tokens, tl.int64) * STREAMS + tl.program_id(1)) * BLOCKS + block
     if (again != 0) & (tl.load(request_ptr) == MISSING):
         return
-    first, stream = first_tokens(steps, DILATION, ROWS)[:, :, None], tl.arange(0, PADDED_STREAMS)[None, :, None]
+    stream = tl.arange(0, PADDED_STREAMS)[None, :, None]
     column = block * COLUMNS + tl.arange(0, COLUMNS)[None, None, :]
     channel, inside = stream * WIDTH + column, (stream < STREAMS) & (column < WIDTH)
     weight = load(weight_hidden_ptr + channel, inside) * load(weight_embed_ptr + channel, inside)
@@ -109,15 +106,20 @@ def _conv_backward(
     unfinished = (tl.zeros((ROWS, 1, COLUMNS), tl.float32),) * LAG
     share = tl.arange(0, SHARES)[None, None, :]
     patience = tl.full((ROWS, PADDED_STREAMS, SHARES), PATIENCE, tl.int32)
-    last, present = (first + (steps - 1) * DILATION).to(tl.int32), stream < STREAMS
-    start, end = first.to(tl.int32), tl.minimum(last + 1, tokens)
+    # The chains are laid end to end, so that any number of programs can share them evenly. Each has LAG empty places
+    # before its tokens and 3 after them, which keep the loop's three tokens in one chain.
+    span, present = tl.cdiv(tokens, DILATION) + LAG + 3, stream < STREAMS
+    place = DILATION * span - 1 - (tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None, None]) * steps
+    last, count = (place % span - LAG) * DILATION + place // span, tl.minimum(steps, place + 1)
     OLDEST: tl.constexpr = -3 * DILATION
     LATE: tl.constexpr = LAG * DILATION
     # Three steps fill `window` and three more `owed`.
     for step in tl.range(-6, steps + LAG, num_stages=STAGES):
         token = last - step * DILATION
-        exists, live = (token + OLDEST >= 0) & (token + OLDEST < tokens), (token >= start) & (token < tokens)
-        own, due, token = live & (token < end), token + LATE < end, token.to(tl.int64)
+        token = tl.where(token < -LATE, token + span * DILATION - 1, token)
+        exists, live = _is_within(token + OLDEST, tokens), _is_within(token, tokens) & (step < count)
+        own, due = tl.where(step >= 0, live, False), _is_within(token + LATE, tokens) & _is_within(step - LAG, count)
+        token = token.to(tl.int64)
         at, kv_at, row = token * CHANNELS + channel, token * (CHANNELS + WIDTH), token * STREAMS + stream
         stats, shares = stats_ptr + row * STATS, board_ptr + row * BLOCKS + share
         # First, because Triton gives the arithmetic the layout of the last load that leads to it.
@@ -149,8 +151,10 @@ def _conv_backward(
         pair = as_share(grad_log_gate, grad_log_scale * scale * scale * (-1 / WIDTH))
         pair = tl.where(links & 1 != 0, pair, 0) if MASKED else pair
         tl.store(shares + (block - block % SHARES), pair, own & present & (share == block % SHARES))
-        direct = _stream_sums(scale * tl.fma(rms, grad, grad_scaled))
+        # The part of v's gradient that needs no sum over the row.
+        direct = scale * tl.fma(rms, grad, grad_scaled)
 
+        # The second half, for the token of LAG steps ago.
         at, kv_at = at + LATE * CHANNELS, kv_at + LATE * (CHANNELS + WIDTH)
         late_links = tl.load(links_ptr + token + LATE, due, other=0)
         grad = load_pairs(grad_ptr + at, due & inside)
@@ -171,12 +175,18 @@ def _conv_backward(
         grad_weight += grad_dot * x * key
         grad_value = tl.fma(_stream_sums(shrink), value, unfinished[0])
         store(grad_kv_ptr + kv_at + CHANNELS + column, grad_value, due & (column < WIDTH))
-        window, owed, unfinished = _pushed(window, scaled), if_joined(owed, links), _pushed(unfinished, direct)
+        window, owed = _pushed(window, scaled), if_joined(owed, links)
+        unfinished = _pushed(unfinished, _stream_sums(direct))
 
     totals = grad_taps + (grad_weight,)
     for i in tl.static_range(5):
         partial = (i * tl.num_programs(1) + tl.program_id(1)).to(tl.int64)
         tl.store(partials_ptr + partial * CHANNELS + channel, tl.sum(totals[i], 0, keep_dims=True), inside)
+
+
+@triton.jit
+def _is_within(index: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return tl.where(index >= 0, index < count, False)
 
 
 @triton.jit
@@ -246,8 +256,9 @@ def _tile(x: Tensor) -> Tile:
     if x.device.type == "cpu":
         # The interpreter's time follows the number of steps, not their size.
         return Tile(16, width) if width < 4096 else Tile(4, 4096)
-    # A warp a stream, so that the sums over columns need no barrier.
-    return Tile(1, min(width, 256), warps=streams, stages=3, occupancy=8 // streams)
+    # A stream's columns lie in one warp, so that their sums need no barrier. A thread has 8.
+    warps = min(streams, 4)
+    return Tile(1, min(width, 256 * warps // streams), warps, stages=3, occupancy=8 // warps)
 
 
 def conv_backward(
@@ -269,7 +280,9 @@ def conv_backward(
 ) -> None:
     (length, streams, width), tokens, tile = x.shape[-3:], links.numel(), _tile(x)
     blocks, taps = cdiv(width, tile.columns), taps_first(weight)
-    groups, steps = share_chains(x, dilation, tile, blocks)
+    # At least a group a chain, because a program goes from one chain to the next only once.
+    groups = max(hardware(x.device).multiprocessors * tile.occupancy // blocks, cdiv(dilation, tile.rows))
+    steps = loop_count(cdiv(dilation * (cdiv(tokens, dilation) + LAG.value + 3), groups * tile.rows))
     history, grad_early = (past, stats.new_zeros(past.shape)) if past.ndim > 1 else (None, None)
     partials = stats.new_empty(5, groups, streams, width)
     # The shares, and then each program's request to run again.
@@ -278,7 +291,7 @@ def conv_backward(
         _conv_backward[(blocks, groups)](
             *(grad, x, kv, weight_hidden, weight_embed, norm_weight, taps, history, stats, links),
             *(grad_x, grad_kv, grad_early, partials, board, tokens, length, steps, again, mask is not None, dilation),
-            *(streams, power_of_two(streams), width, min(max(power_of_two(blocks), 32), 128), LAG, tile.stages),
+            *(streams, power_of_two(streams), width, min(max(power_of_two(blocks), 32), 128), tile.stages),
             **tile.options(),
         )
     weights = (weight_hidden, weight_embed, norm_weight, weight)

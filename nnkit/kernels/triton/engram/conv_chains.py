@@ -5,25 +5,15 @@ A token's taps are its neighbours in its chain, so they stay in registers. Chain
 Taps are numbered by how many steps back they look, which is the reverse of their order in `weight`.
 """
 
-from typing import Any
-
 from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import INTERPRETED, load, tile_rows
-from nnkit.kernels.triton.tiles import Tile, cdiv, hardware, loop_count
+from nnkit.kernels.triton.device import INTERPRETED, load
 from triton.language import target_info
 
 # How many numbers forward saves for each token and stream.
 STATS = tl.constexpr(8)
-
-
-@triton.jit
-def first_tokens(steps: int, DILATION: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    """The first token [ROWS, 1] of each of this program's chains."""
-    chain = tile_rows(tl.program_id(1), ROWS)
-    return chain // DILATION * DILATION * steps + chain % DILATION
 
 
 @triton.jit
@@ -86,11 +76,3 @@ def add_history(
 def taps_first(weight: Tensor) -> Tensor:
     """`weight` as [4, n, d]. Strided loads of the taps would give the whole loop a layout without vectors."""
     return weight.permute(2, 0, 1).contiguous()
-
-
-def share_chains(x: Tensor, dilation: int, tile: Tile, siblings: int) -> tuple[int, Any]:
-    """How many groups of `siblings` programs fill the device once, and the tokens of each of their chains."""
-    depth = max(cdiv(x.shape[:-2].numel(), dilation), 1)
-    slots = hardware(x.device).multiprocessors * tile.occupancy
-    steps = cdiv(depth, max(slots // siblings * tile.rows // dilation, 1))
-    return cdiv(cdiv(depth, steps) * dilation, tile.rows), loop_count(steps)

@@ -15,21 +15,23 @@ MISSING = tl.constexpr(-1)
 # How often a missing share is read again, which takes some milliseconds.
 PATIENCE = tl.constexpr(4096)
 # In assembly, since a loop in Triton would need barriers and would stop the enclosing loop's pipelining.
-# It makes the request itself, because the compiler may give several threads a copy of one share.
+# A warp waits as one, which keeps the code after it free of divergence. It makes the request itself, because the
+# compiler may give several threads a copy of one share.
 _POLL = tl.constexpr("""{
-    .reg .pred missing, patient;
+    .reg .pred missing, any, patient;
     .reg .b32 left;
     mov.b64 $0, $1;
     mov.b32 left, $3;
   poll:
     setp.eq.s64 missing, $0, -1;
-    @!missing bra done;
-    setp.gt.s32 patient, left, 0;
+    setp.gt.and.s32 patient, left, 0, missing;
+    vote.sync.any.pred any, patient, -1;
+    @!any bra.uni done;
     sub.s32 left, left, 1;
-    @patient ld.relaxed.gpu.global.b64 $0, [$2];
-    @patient bra poll;
-    st.global.b64 [$4], 0;
+    @missing ld.relaxed.gpu.global.b64 $0, [$2];
+    bra.uni poll;
   done:
+    @missing st.global.b64 [$4], 0;
 }""")
 
 

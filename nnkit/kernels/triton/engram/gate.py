@@ -25,8 +25,7 @@ def row_totals(
     for i in tl.static_range(len(terms)):
         if PHASE == APPLY:
             total = tl.zeros(row.shape, tl.float32)
-            # Unrolled, because Triton does not pipeline a loop that has another inside.
-            for block in tl.range(BLOCKS, loop_unroll_factor=min(BLOCKS, 8)):
+            for block in range(BLOCKS):
                 total += load(partials_ptr + (row * len(terms) + i) * BLOCKS + block, live)
         else:
             total = tl.sum(terms[i], 1, keep_dims=True)
