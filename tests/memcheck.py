@@ -16,6 +16,7 @@ from tests.harness import run
 # Tokens and sizes beyond the op's odd ones, for the kernels and the paths that those do not reach.
 FURTHER = {
     "moe_experts": [(3, {}), (201, {}), (201, {"width": 264, "expert_size": 72})],
+    "engram_conv": [(3, {"width": 4117})],
     "engram_gate": [(3, {"width": 8213})],
     "orthogonalize": [(2, {"width": 421, "height": 277}), (2, {"width": 101, "height": 203})],
     "sparse_attention": [

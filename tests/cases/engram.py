@@ -84,6 +84,7 @@ CASES = [
         refused=(("dilation", 0), ("clamp_value", 0.0), ("eps", -1.0), ("last_document", None)),
         # The suites compile the first shape ahead of time, and only one with a history launches every kernel.
         shapes=[Shape(8192, {"streams": 4, "width": 4096, "dilation": 3} | more) for more in ({"cached": True}, {})],
+        variants=[Variant(), Variant("wide", {"streams": 2, "width": 7168, "cached": False})],
         # Per token, the convolution has the gate's inputs and outputs and no others.
         floor=gate_floor,
     ),

@@ -103,7 +103,7 @@ def test_programs_share_a_row_along_a_chain(triton_backend, device):
 
 @pytest.mark.gpu
 def test_a_row_of_more_programs_than_can_run_at_once(triton_backend, device):
-    # A multiprocessor holds two programs, which with 8 streams have 128 columns each.
+    # A program of 8 streams takes 256 columns, and all of a multiprocessor's registers.
     width = 256 * (torch.cuda.get_device_properties(device).multi_processor_count + 2)
     assert_matches_definition(CASE, batch(device, 1, 30, torch.bfloat16, streams=8, width=width))
 

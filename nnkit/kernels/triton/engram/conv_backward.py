@@ -126,7 +126,8 @@ def _conv_backward(
         late_shares = shares + LATE * STREAMS * BLOCKS
         posted = tl.load(late_shares, due & present & (share < BLOCKS), other=0, volatile=True)
 
-        value = load_pairs(kv_ptr + kv_at + CHANNELS + column + OLDEST * (CHANNELS + WIDTH), exists & (column < WIDTH))
+        # Each stream loads its own copy, which then has the layout of the rest.
+        value = load_pairs(kv_ptr + kv_at + CHANNELS + column + OLDEST * (CHANNELS + WIDTH), exists & inside)
         oldest_scale = load(stats + OLDEST * STREAMS * STATS, exists & present)
         grad, links = load_pairs(grad_ptr + at, live & inside), tl.load(links_ptr + token, live, other=0)
         scale, rms, per_log_gate = _three(stats, live & present)
@@ -164,6 +165,7 @@ def _conv_backward(
         to_dot, to_x, to_key = _three(stats + LATE * STREAMS * STATS + 4, due & present)
         pull, shrink, patience = sum_shares(posted, late_shares, patience, request_ptr)
         if BLOCKS > SHARES:
+            # Rows of over 32768 columns.
             for done in range(SHARES, BLOCKS, SHARES):
                 more = tl.load(late_shares + done, due & present & (done + share < BLOCKS), other=0, volatile=True)
                 more_pull, more_shrink, patience = sum_shares(more, late_shares + done, patience, request_ptr)
@@ -206,6 +208,7 @@ def _silu_slope(total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _add_products(totals: tl.tuple, factor: tl.tensor, terms: tl.tuple, links: tl.tensor) -> tl.tuple:
+    """Add `factor` times each term whose bit is set in `links`."""
     result = ()
     for i in tl.static_range(len(totals)):
         result += (tl.where(links & (1 << i) != 0, tl.fma(factor, terms[i], totals[i]), totals[i]),)
@@ -256,9 +259,8 @@ def _tile(x: Tensor) -> Tile:
     if x.device.type == "cpu":
         # The interpreter's time follows the number of steps, not their size.
         return Tile(16, width) if width < 4096 else Tile(4, 4096)
-    # A stream's columns lie in one warp, so that their sums need no barrier. A thread has 8.
-    warps = min(streams, 4)
-    return Tile(1, min(width, 256 * warps // streams), warps, stages=3, occupancy=8 // warps)
+    # A warp a stream, so that the sums over columns need no barrier. The registers have room for 8 warps.
+    return Tile(1, min(width, 256), warps=streams, stages=3, occupancy=8 // streams)
 
 
 def conv_backward(
