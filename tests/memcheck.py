@@ -16,6 +16,9 @@ from tests.harness import run
 # Tokens and sizes beyond the op's odd ones, for the kernels and the paths that those do not reach.
 FURTHER = {
     "moe_experts": [(3, {}), (201, {}), (201, {"width": 264, "expert_size": 72})],
+    "mhc_block": [(tokens, {"streams": 4, "width": 4608}) for tokens in (37, 1061)],
+    "mhc_head": [(1061, {"streams": 4, "width": 4608})],
+    "mhc_stack": [(37, {"streams": 4, "width": 1536, "single_pass": False})],
     "engram_gate": [(3, {"width": 8213})],
     "orthogonalize": [(2, {"width": 421, "height": 277}), (2, {"width": 101, "height": 203})],
     "sparse_attention": [

@@ -211,3 +211,13 @@ def test_training_separates_the_streams_after_identity_init():
         optimizer.step()
     streams = model(x).transpose(0, 1).flatten(1)
     assert torch.pdist(streams).min() > 1e-2
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(70, 24), (3, 1100)])
+def test_a_block_mixes_by_the_pre_that_it_keeps_and_infers_to_the_same_bits(tokens, width, triton_backend, device):
+    arguments = CASES["mhc_coefficients"].inputs(Maker((tokens,), torch.float32, device), 4, width, iters=2)
+    seen = []
+    trained = ops.mhc_block(**arguments, sublayer=lambda mixed: seen.append(mixed) or mixed)
+    assert_same_bits(seen, ops.mhc_pre_apply_mix(arguments["x"], ops.mhc_coefficients(**arguments)[0]))
+    with torch.no_grad():
+        assert_same_bits(ops.mhc_block(**arguments, sublayer=lambda mixed: mixed), trained)

@@ -317,3 +317,13 @@ def test_fsdp_keeps_the_mhc_parameters_float32(tmp_path, backend, device):
         assert_same_bits([out, x.grad, layers[0].fn.grad.to_local()], expected[:3])
     finally:
         torch.distributed.destroy_process_group()
+
+
+@pytest.mark.gpu
+def test_a_large_batch_is_updated_as_by_single_blocks_and_recomputed_to_the_same_bits(triton_backend, device):
+    layers = [lively_block(nn.Tanh(), 4096, device) for _ in range(3)]
+    x = torch.randn(1201, 4, 4096, device=device, dtype=torch.bfloat16, requires_grad=True)
+    kept, rebuilt = (nnkit.MHCStack(layers, recompute=each) for each in (None, 3))
+    expected = with_gradients(kept(x), x, kept)
+    assert_same_bits(with_gradients(rebuilt(x), x, rebuilt), expected)
+    torch.testing.assert_close(expected[0], nn.Sequential(*layers)(x), rtol=2**-6, atol=2**-5)

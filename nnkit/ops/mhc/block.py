@@ -1,4 +1,4 @@
-"""mhc_block, three passes over the streams in each direction."""
+"""mhc_block, a stack of one block."""
 
 from typing import Any
 

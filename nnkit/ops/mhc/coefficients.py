@@ -51,6 +51,26 @@ def project_backward(
     return like(x), like(fn)
 
 
+@kernel("block")
+def enter_backward(
+    x: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    pre: Tensor,
+    comb: Tensor | None,
+    stats: Tensor,
+    grad_mixed: Tensor,
+    grad_post: Tensor | None,
+    grad_comb: Tensor | None,
+    grad_out: Tensor | None,
+    iters: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of x, fn, scale and base, where x was mixed by its own pre. A head has no post, comb or update."""
+    return like(x), like(fn), like(scale), like(base)
+
+
 def _backward(
     backend: str,
     grad: Tensor,

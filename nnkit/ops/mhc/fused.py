@@ -15,7 +15,7 @@ from nnkit._autograd import first_order
 from nnkit.functional.mhc.block import run_sublayer
 from nnkit.ops._kernel import floats, kernel, like
 from nnkit.ops.mhc._outputs import coefficients_and_stats, one_stream
-from nnkit.ops.mhc.coefficients import coefficients_backward, project_backward
+from nnkit.ops.mhc.coefficients import coefficients_backward, enter_backward, project_backward
 from nnkit.ops.mhc.history import Block, History, Outputs, Replay
 from nnkit.ops.mhc.post import post_branch_grads, post_forward
 from nnkit.ops.mhc.pre_apply_mix import pre_grad
@@ -30,6 +30,14 @@ def enter_forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """x mixed by `carried`, or else by its own pre; then the outputs of `coefficients_forward`."""
     return one_stream(x), *coefficients_and_stats(x, fn)
+
+
+@kernel("block")
+def enter_inference(
+    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, iters: int, eps: float, norm_eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """x mixed by its own pre, post and comb: `enter_forward` without the allocations that serve backward."""
+    return one_stream(x), floats(x, *x.shape[:-1]), floats(x, *x.shape[:-1], x.shape[-2])
 
 
 @kernel("stack")
@@ -97,11 +105,28 @@ class _Enter(torch.autograd.Function):
         ctx: Any, grad_out: Tensor, grad_mixed: Tensor, grad_post: Tensor, grad_comb: Tensor, *grad_carried_on: Tensor
     ) -> tuple[Tensor | None, ...]:
         x, fn, applied, comb, *small = ctx.saved_tensors
-        backend = ctx.settings[0]
-        grad_applied = pre_grad(backend, grad_mixed, x)
-        grad_pre, grad_carried = (grad_carried_on[0], grad_applied) if grad_carried_on else (grad_applied, None)
+        (backend, iters, eps, _), (stats, scale, base) = ctx.settings, small
+        if not grad_carried_on:
+            grad_x, *grads = enter_backward(
+                backend,
+                x,
+                fn,
+                scale,
+                base,
+                applied,
+                comb,
+                stats,
+                grad_mixed,
+                grad_post,
+                grad_comb,
+                grad_out,
+                iters,
+                eps,
+            )
+            return None, grad_x, None, *grads
+        grad_carried = pre_grad(backend, grad_mixed, x)
         grad_projection, x_factor, *grad_small = _coefficient_grads(
-            ctx, small, grad_pre, grad_post, grad_comb, x.shape[-1]
+            ctx, small, grad_carried_on[0], grad_post, grad_comb, x.shape[-1]
         )
         grad_x, grad_fn = project_backward(
             backend, x, grad_projection, fn, x_factor, applied, grad_mixed, comb, grad_out
@@ -198,13 +223,16 @@ def _infer(settings: Settings, x: Tensor, blocks: Sequence[Block], carried: Tens
     backend, extras = settings[0], []
     update: Any = ()
     for fn, scale, base, sublayer in blocks:
-        entry: Any = (carried, fn.float(), scale.float(), base.float(), *settings[1:])
+        entry: Any = (fn.float(), scale.float(), base.float(), *settings[1:])
         if update:
             x, mixed, pre, post, comb, _ = transition_forward(backend, x, *update, *entry)
+        elif carried is None:
+            mixed, post, comb = enter_inference(backend, x, *entry)
         else:
-            mixed, pre, post, comb, _ = enter_forward(backend, x, *entry)
+            mixed, pre, post, comb, _ = enter_forward(backend, x, carried, *entry)
         y, extra = run_sublayer(sublayer, mixed)
-        update, carried = (y, post, comb), None if carried is None else pre
+        carried = None if carried is None else pre
+        update = (y, post, comb, carried)
         extras.append(extra)
     return post_forward(backend, y, x, post, comb), carried, extras
 

@@ -8,8 +8,7 @@ from nnkit.ops._entry import op
 from nnkit.ops._kernel import floats, kernel
 from nnkit.ops._limits import limit_of_streams
 from nnkit.ops.mhc._outputs import one_stream
-from nnkit.ops.mhc.coefficients import coefficients_backward, project_backward
-from nnkit.ops.mhc.pre_apply_mix import pre_grad
+from nnkit.ops.mhc.coefficients import enter_backward
 
 
 @kernel()
@@ -23,10 +22,7 @@ def head_forward(
 def _backward(
     backend: str, grad: Tensor, x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, pre: Tensor, stats: Tensor
 ) -> tuple[Tensor, ...]:
-    grad_projection, x_factor, *small = coefficients_backward(
-        backend, stats, scale, base, pre_grad(backend, grad, x), None, None, x.shape[-1], 0, 0.0
-    )
-    return *project_backward(backend, x, grad_projection, fn, x_factor, pre, grad, None, None), *small
+    return enter_backward(backend, x, fn, scale, base, pre, None, stats, grad, None, None, None, 0, 0.0)
 
 
 _head = differentiable(head_forward, _backward, wrt=["x", "fn", "scale", "base"], keeps=["pre", "stats"])

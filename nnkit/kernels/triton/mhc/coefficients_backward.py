@@ -5,19 +5,13 @@ With p = fn·flatten(x), the gradient of x is grad_projection·fn + x_factor·x.
 
 from torch import Tensor
 
-import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import load, sigmoid, tile_rows
+from nnkit.kernels.triton.device import load, tile_rows
 from nnkit.kernels.triton.launch import jit_kernel
+from nnkit.kernels.triton.mhc.gates import sigmoid_slope
 from nnkit.kernels.triton.mhc.sinkhorn import balance_backward, matrix_cells, matrix_tile
 from nnkit.kernels.triton.partial_sums import launch_over_sums, own_sums
 from nnkit.kernels.triton.tiles import cdiv
-
-
-@triton.jit
-def _sigmoid_slope(logit: tl.tensor) -> tl.tensor:
-    # Not σ·(1 − σ), whose second factor rounds to 0 for a large logit.
-    return sigmoid(logit) * sigmoid(-logit)
 
 
 @jit_kernel(
@@ -54,11 +48,13 @@ def _coefficients_backward(
     for part in tl.static_range(1 if grad_post_ptr is None else 2):
         mix_at, mask = part * STREAMS + stream, live & (stream < STREAMS)
         scale, mix = tl.load(scale_ptr + part), load(stats + mix_at, mask)
-        if part == 0:
+        if part == 0 and grad_pre_ptr is None:
+            grad = tl.zeros_like(mix)
+        elif part == 0:
             grad = load(grad_pre_ptr + token * STREAMS + stream, mask)
         else:
             grad = 2 * load(grad_post_ptr + token * STREAMS + stream, mask)
-        grad *= _sigmoid_slope(scale * mix + load(base_ptr + mix_at, stream < STREAMS))
+        grad *= sigmoid_slope(scale * mix + load(base_ptr + mix_at, stream < STREAMS))
         along = tl.sum(grad * mix, 1)
         along_mix += scale * along
         tl.store(grad_projection + mix_at, grad * scale * rstd, mask)
@@ -99,6 +95,34 @@ def _sum_base_and_scale(
     tl.store(grad_scale_ptr + column - MIXES, total, (column >= MIXES) & (column < WIDTH))
 
 
+def start_backward(
+    stats: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    grads: tuple[Tensor | None, Tensor | None, Tensor | None],
+    sizes: tuple[int, int, int],
+    eps: float,
+    grad_projection: Tensor,
+    x_factor: Tensor,
+    spare_rows: int = 0,
+) -> Tensor:
+    """Returns the partial sums for `finish_backward`, which end in `spare_rows` for another kernel to fill."""
+    (iters, streams, width), tokens, mixes, scales = sizes, x_factor.numel(), base.shape[0], scale.shape[0]
+    tile = matrix_tile(streams)
+    programs = cdiv(tokens, tile.rows)
+    partials = stats.new_empty(programs + spare_rows, mixes + scales)
+    _coefficients_backward[(programs,)](
+        *(stats, scale, base, *grads, grad_projection, x_factor, partials, tokens, eps),
+        *(iters, streams, width, mixes, scales),
+        **tile.options(),
+    )
+    return partials
+
+
+def finish_backward(partials: Tensor, grad_scale: Tensor, grad_base: Tensor) -> None:
+    launch_over_sums(_sum_base_and_scale, partials, grad_base, grad_scale, grad_base.shape[0])
+
+
 def coefficients_backward(
     stats: Tensor,
     scale: Tensor,
@@ -114,13 +138,7 @@ def coefficients_backward(
     grad_scale: Tensor,
     grad_base: Tensor,
 ) -> None:
-    tokens, streams, mixes, scales = x_factor.numel(), grad_pre.shape[-1], base.shape[0], scale.shape[0]
-    tile = matrix_tile(streams)
-    programs = cdiv(tokens, tile.rows)
-    partials = stats.new_empty(programs, mixes + scales)
-    _coefficients_backward[(programs,)](
-        *(stats, scale, base, grad_pre, grad_post, grad_comb, grad_projection, x_factor, partials, tokens, eps),
-        *(iters, streams, width, mixes, scales),
-        **tile.options(),
+    grads, sizes = (grad_pre, grad_post, grad_comb), (iters, grad_pre.shape[-1], width)
+    finish_backward(
+        start_backward(stats, scale, base, grads, sizes, eps, grad_projection, x_factor), grad_scale, grad_base
     )
-    launch_over_sums(_sum_base_and_scale, partials, grad_base, grad_scale, mixes)

@@ -1,12 +1,13 @@
-"""mhc_sinkhorn on logits [T, n, n], in registers. Backward repeats the rounds and keeps only their divisors."""
+"""mhc_sinkhorn on logits [T, n, n], in registers. Backward repeats the rounds and keeps only their factors."""
 
 from torch import Tensor
 
 import triton
 import triton.language as tl
-from nnkit.kernels.triton.device import load, store, tile_rows
+from nnkit.kernels.triton.device import INTERPRETED, load, store, tile_rows
 from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.tiles import Tile, cdiv, power_of_two
+from triton.language import target_info
 
 
 @triton.jit
@@ -39,13 +40,23 @@ def _divisor(comb: tl.tensor, real: tl.tensor, eps: float, AXIS: tl.constexpr) -
 
 
 @triton.jit
+def _reciprocal(divisor: tl.tensor) -> tl.tensor:
+    """Only the first divisor can be subnormal, and a division's care for that would double a round's cost."""
+    if not INTERPRETED and target_info.is_cuda():
+        result = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [divisor], tl.float32, True, 1)
+    else:
+        result = 1.0 / divisor
+    return result
+
+
+@triton.jit
 def balance(logits: tl.tensor, real: tl.tensor, eps: float, ITERS: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
     real = _square(real, PADDED)
     comb = tl.where(real, _softmax(_square(logits, PADDED), real) + eps, 0.0)
     comb /= _divisor(comb, real, eps, 1)
     for _ in range(ITERS - 1):
-        comb /= _divisor(comb, real, eps, 2)
-        comb /= _divisor(comb, real, eps, 1)
+        comb *= _reciprocal(_divisor(comb, real, eps, 2))
+        comb *= _reciprocal(_divisor(comb, real, eps, 1))
     return tl.reshape(comb, logits.shape)
 
 
@@ -57,13 +68,17 @@ def balance_backward(
     grad, real = _square(grad, PADDED), _square(real, PADDED)
     softmax = _softmax(_square(logits, PADDED), real)
     comb = tl.where(real, softmax + eps, 0.0)
-    divisors = ()
-    for step in tl.static_range(2 * ITERS - 1):
-        divisors += (_divisor(comb, real, eps, 1 + step % 2),)
-        comb /= divisors[step]
-    for step in tl.static_range(2 * ITERS - 2, -1, -1):
-        grad = (grad - tl.sum(grad * comb, 1 + step % 2, keep_dims=True)) / divisors[step]
-        comb *= divisors[step]
+    first = _divisor(comb, real, eps, 1)
+    comb /= first
+    factors = ()
+    for step in tl.static_range(2 * ITERS - 2):
+        factors += (_reciprocal(_divisor(comb, real, eps, 2 - step % 2)),)
+        comb *= factors[step]
+    for step in tl.static_range(2 * ITERS - 3, -1, -1):
+        grad = (grad - tl.sum(grad * comb, 2 - step % 2, keep_dims=True)) * factors[step]
+        # Without abs, the compiler would see the divisor in this, and keep that in a register too.
+        comb *= _reciprocal(tl.abs(factors[step]))
+    grad = (grad - tl.sum(grad * comb, 1, keep_dims=True)) / first
     return tl.reshape(softmax * (grad - tl.sum(grad * softmax, 2, keep_dims=True)), logits.shape)
 
 
