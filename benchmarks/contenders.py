@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+from benchmarks import sonic_moe
+
 
 @contextlib.contextmanager
 def _untuned_triton() -> Iterator[None]:
@@ -79,6 +81,7 @@ CONTENDERS = {
         "TransformerEngine", compiling=_untuned_triton, package="transformer_engine", needs_gpu=True
     ),
     "tile_kernels": Contender("TileKernels", processes=4, package="tile_kernels", needs_gpu=True),
+    "sonic_moe": Contender("SonicMoE", compiling=sonic_moe.compiling, package="sonicmoe", needs_gpu=True),
     "grouped_mm": Contender("grouped_mm", compiling=None, needs_gpu=True),
     "gram_newton_schulz": Contender("gram-newton-schulz", processes=2, package="gram_newton_schulz", needs_gpu=True),
     "gram_uncompiled": Contender("the same, uncompiled", package="gram_newton_schulz", needs_gpu=True),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from benchmarks import sonic_moe
 from benchmarks.workload import TRAINING, Step, Workload
 
 Arguments = dict[str, Any]
@@ -141,6 +142,11 @@ def _is_float32_forward(workload: Workload) -> bool:
     return workload.mode != TRAINING and workload.dtype == torch.float32
 
 
+def _fits_sonic_moe(workload: Workload) -> bool:
+    # It is a training library, and does not clamp.
+    return workload.mode == TRAINING and workload.dtype == torch.bfloat16 and not workload.sizes.get("limit")
+
+
 def _fits_tile_swiglu(workload: Workload) -> bool:
     sizes = workload.sizes
     return (sizes["fmt"], sizes["group_size"]) == ("fp8", 128) and sizes["width"] % 128 == 0
@@ -171,5 +177,6 @@ PEERS: list[tuple[str, str, Adapter, Callable[[Workload], bool]]] = [
     ("topk_gate", "tile_kernels", _tile_topk, _is_float32_forward),
     ("normalize_weight", "tile_kernels", _tile_normalize, _is_float32_forward),
     ("moe_topk_gate", "tile_kernels", _tile_router, _fits_tile_router),
+    ("moe_experts", "sonic_moe", sonic_moe.step, _fits_sonic_moe),
     ("moe_experts", "grouped_mm", _grouped_mm, lambda workload: workload.dtype == torch.bfloat16),
 ]

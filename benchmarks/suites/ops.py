@@ -18,7 +18,7 @@ from tests.cases.case import Case, Maker, Shape
 from tests.harness import leaves
 
 # Up to so many tokens, the launches matter more than the bytes.
-DECODING_TOKENS = 32
+DECODING_TOKENS = 64
 STACK_BLOCKS = 8
 STACKS: dict[str, dict[str, Any]] = {
     "mhc_stack": {},
@@ -55,7 +55,7 @@ def _of_case(family: str, case: Case, shape: Shape, mode: str, decoding: bool) -
     tokens, sizes, details = shape.tokens, shape.sizes, dict[str, Any]({"decoding": True} if decoding else {})
     floor = case.floor(tokens, shape.dtype.itemsize, **sizes)[mode == TRAINING] if case.floor else None
     footprint = floor or 0
-    if case.operations and tokens > DECODING_TOKENS:
+    if case.operations and not decoding:
         details["operations"] = case.operations(tokens, **sizes)[mode == TRAINING]
         floor, footprint = None, 2 * footprint
     contenders: dict[str, Build] = {"nnkit": partial(_case_step, case.op)}

@@ -28,11 +28,11 @@ def step_of(contender, workload, device):
 
 
 def test_every_shape_is_a_workload_and_headlines_come_first():
-    listed = list(workloads("ops").values())
+    listed, few = list(workloads("ops").values()), ops.DECODING_TOKENS
     for case in CASES.values():
-        own = [each for each in listed if each.name == case.name and each.tokens > 32 and each.blocks == 1]
+        own = [each for each in listed if each.name == case.name and each.tokens > few and each.blocks == 1]
         shapes = () if case.own_suite else case.shapes
-        assert len(own) == sum(shape.tokens > 32 for shape in shapes) * (2 if case.differentiable else 1)
+        assert len(own) == sum(shape.tokens > few for shape in shapes) * (2 if case.differentiable else 1)
     names = list(dict.fromkeys(each.name for each in listed))
     assert names[:6] == ["engram_gate", "mhc_block", "sinkhorn_update", *ops.STACKS]
 

@@ -63,6 +63,7 @@ MODELS = [
     {"width": 2048, "expert_size": 768, "experts": 128, "top_k": 8},
     {"width": 4096, "expert_size": 2048, "experts": 64, "top_k": 6},
 ]
+MANY_EXPERTS = {"width": 2048, "expert_size": 512, "experts": 256, "top_k": 8}
 
 
 def unrouted_tokens_give_zero(arguments, outputs):
@@ -134,9 +135,9 @@ CASES = [
         follows_autocast=True,
         batch_independent=False,
         shapes=[
-            Shape(tokens, sizes | {"load": load})
-            for tokens, load in ((16384, "uniform"), (16384, "skewed"), (8, "uniform"))
-            for sizes in MODELS
+            *(Shape(16384, sizes | {"load": load}) for load in ("uniform", "skewed") for sizes in MODELS),
+            Shape(16384, MANY_EXPERTS | {"load": "skewed"}),
+            *(Shape(tokens, sizes | {"load": "uniform"}) for tokens in (1, 8, 64) for sizes in MODELS),
         ],
         # The float64 truth of all 128 experts would take tens of GB.
         wide_sizes={"expert_size": 768, "experts": 8, "top_k": 4},
