@@ -89,7 +89,8 @@ def trace_experts_under_autocast(tokens):
     x, indices = torch.empty(tokens, 2048, dtype=torch.bfloat16, device="meta"), torch.empty(tokens, 8, device="meta")
     inputs = (x, indices.new_empty(2, 1536, 2048), indices.new_empty(2, 2048, 768), indices.long(), indices)
     out, pre = experts.experts_forward("triton", *inputs, None, True)
-    experts.experts_backward("triton", out, *inputs, pre, None, [True] * 4)
+    by_row = experts.experts_backward("triton", out, *inputs, pre, None, [True] * 4)[3:]
+    experts.gate_up_backward("triton", *inputs[:2], *by_row)
 
 
 def trace_large_tables(count):

@@ -1,6 +1,7 @@
 """The experts' kernels: loads, edges, and what they read, write and keep."""
 
 import math
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -186,6 +187,45 @@ def test_frozen_inputs_skip_their_products(tracked, products, device, monkeypatc
         replace(CASE, differentiable=(tracked,)), inputs([[0, 1], [1, -1]] * 4, device, experts=2)
     )
     assert calls == ["linear_product", *products]
+
+
+def test_backward_holds_no_rows_beside_the_largest_gradient(device, monkeypatch):
+    arguments = inputs([[0, 2]] * 65, device)
+    made, beside, new_empty = [], [], torch.Tensor.new_empty
+
+    def recorded(self, *shape, **settings):
+        tensor = new_empty(self, *shape, **settings)
+        if tensor.shape == arguments["gate_up_proj"].shape:
+            beside.extend(list(each.shape) for alive in made if (each := alive()) is not None and each.ndim == 2)
+        made.append(weakref.ref(tensor))
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", recorded)
+    run(CASE, CASE.op, arguments)
+    # The gate and up values, and their gradient.
+    assert [shape for shape in beside if shape[0] == 130] == [[130, 48]] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphed", [False, True])
+def test_later_work_follows_both_kernels_that_run_side_by_side(graphed, device):
+    """One expert's long sums keep down_proj's gradient in work well after x's is done."""
+    arguments = prepare(CASE, inputs([[0, 0]] * 100_000, device, width=264, expert_size=136, limit=None))
+    grad = torch.randn_like(arguments["x"])
+    arguments["gate_up_proj"].requires_grad_(False)
+
+    def step():
+        grad_x, grad_down = torch.autograd.grad(CASE.op(**arguments), (arguments["x"], arguments["down_proj"]), grad)
+        return grad_down.clone(), grad_x.clone(), grad_down, grad_x
+
+    results = step()
+    if graphed:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = step()
+        graph.replay()
+    assert_same_bits(results[:2], results[2:])
+    assert all(result.isfinite().all() for result in results)
 
 
 @both_paths

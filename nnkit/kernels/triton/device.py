@@ -86,6 +86,22 @@ def await_inputs() -> None:
 
 
 @triton.jit
+def admit_neighbour() -> None:
+    """Let the next kernel run beside this one, if that is launched with `overlapped` and calls `outlast_neighbour`."""
+    if not INTERPRETED and target_info.cuda_capability_geq(9, 0):
+        gdc_launch_dependents()
+
+
+@triton.jit
+def outlast_neighbour() -> None:
+    """The last step of a kernel that runs beside the one before it. Later work then follows both."""
+    # Only one program waits, since each that does holds its place on a multiprocessor.
+    if not INTERPRETED and target_info.cuda_capability_geq(9, 0):  # noqa: SIM102 (resolved at compile time)
+        if tl.program_id(0) == tl.num_programs(0) - 1:
+            gdc_wait()
+
+
+@triton.jit
 def lane_sums(values: tl.tensor) -> tl.tensor:
     """Sum each 8 neighbours of a row. One thread holds them, so this needs no shuffle."""
     return tl.sum(tl.reshape(values, (values.shape[0], values.shape[1] // 8, 8)), 2)

@@ -6,6 +6,7 @@ copies would outweigh all else that is kept.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nnkit._autograd import differentiable
@@ -25,7 +26,11 @@ def _forward_flops(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, indices: 
 
 def _backward_flops(grad: Tensor, *arguments: Any) -> int:
     x, gate_up, down, weights = arguments[-1]
-    return _forward_flops(*arguments) // 3 * (2 * x + 2 * gate_up + down + (x or gate_up or weights))
+    return _forward_flops(*arguments) // 3 * (2 * x + down + (x or gate_up or weights))
+
+
+def _like_if(wanted: bool, tensor: Tensor) -> Tensor:
+    return like(tensor) if wanted else tensor.new_empty(0)
 
 
 @kernel(flops=_forward_flops)
@@ -53,16 +58,46 @@ def experts_backward(
     pre: Tensor,
     limit: float | None,
     wanted: list[bool],
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of x, the two matrices and the weights. Those not `wanted` are empty."""
-    inputs = (x, gate_up_proj, down_proj, weights)
-    grads = [like(tensor) if wants else tensor.new_empty(0) for tensor, wants in zip(inputs, wanted, strict=True)]
-    return grads[0], grads[1], grads[2], grads[3]
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of x, down_proj, the weights and pre; each row's token; and each expert's span of rows.
+
+    Gradients that none of the `wanted` needs are empty.
+    """
+    wants_x, wants_gate_up, wants_down, wants_weights = wanted
+    return (
+        _like_if(wants_x, x),
+        _like_if(wants_down, down_proj),
+        _like_if(wants_weights, weights),
+        _like_if(wants_x or wants_gate_up or wants_weights, pre),
+        x.new_empty(indices.numel(), dtype=torch.int32),
+        x.new_empty(down_proj.shape[0], 3, dtype=torch.int32),
+    )
 
 
-_experts = differentiable(
-    experts_forward, experts_backward, wrt=["x", "gate_up_proj", "down_proj", "weights"], keeps=["pre"]
-)
+@kernel(strided=("gate_up_proj",), flops=lambda x, gate_up_proj, grad_pre, *_: 2 * grad_pre.numel() * x.shape[-1])
+def gate_up_backward(x: Tensor, gate_up_proj: Tensor, grad_pre: Tensor, owners: Tensor, spans: Tensor) -> Tensor:
+    """The largest gradient. As an op of its own, it is allocated once the others' scratch is free."""
+    return like(gate_up_proj)
+
+
+def _backward(
+    backend: str,
+    grad: Tensor,
+    x: Tensor,
+    gate_up_proj: Tensor,
+    down_proj: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    pre: Tensor,
+    limit: float | None,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+    inputs = (x, gate_up_proj, down_proj, indices, weights)
+    grad_x, grad_down, grad_weights, *by_row = experts_backward(backend, grad, *inputs, pre, limit, wanted)
+    return grad_x, gate_up_backward(backend, x, gate_up_proj, *by_row) if wanted[1] else None, grad_down, grad_weights
+
+
+_experts = differentiable(experts_forward, _backward, wrt=["x", "gate_up_proj", "down_proj", "weights"], keeps=["pre"])
 
 
 def _limit(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, indices: Tensor, *_: object) -> str | None:

@@ -65,34 +65,43 @@ def experts_backward(
     limit: float | None,
     wanted: list[bool],
     grad_x: Tensor,
-    grad_gate_up: Tensor,
     grad_down: Tensor,
     grad_weights: Tensor,
+    grad_pre: Tensor,
+    owners: Tensor,
+    spans: Tensor,
 ) -> None:
     if x.numel() == 0:
-        grad_gate_up.zero_()
         grad_down.zero_()
         return
     experts, width, size = down_proj.shape
-    wants_x, wants_gate_up, wants_down, wants_weights = wanted
+    wants_x, _, wants_down, wants_weights = wanted
     tiles = many_token_tiles(width, size, x.dtype, x.device)
     weights, gains = _split(weights, x.dtype)
-    order = sort_slots(indices, weights, experts, tiles.grad_hidden.rows)
+    order = sort_slots(indices, weights, experts, tiles.grad_hidden.rows, (owners, spans))
+    if gains is not None:
+        # Each row needs its own multiple of its token's gradient.
+        grad, owners = spread_tokens(grad, order.places, gains), torch.arange(len(pre), out=owners.new_empty(len(pre)))
+        order = order._replace(owners=owners)
 
-    # Each temporary is dropped after its last use, so that only one of [R, d] exists at a time. Copying tokens into
-    # rows costs less than gathering them in a matrix's gradient, where a gather stalls the pipeline.
-    grad_rows, needed = spread_tokens(grad, order.places, gains), (wants_x or wants_gate_up, wants_down, wants_weights)
-    grad_pre, hidden, shares = hidden_backward(grad_rows, down_proj, pre, order, limit, needed, tiles.grad_hidden)
+    filled, needed = grad_pre if len(grad_pre) else None, (wants_down, wants_weights)
+    hidden, shares = hidden_backward(grad, down_proj, pre, order, limit, filled, needed, tiles.grad_hidden)
     if shares is not None:
         sum_shares(shares, order.places, gains, grad_weights)
-    if hidden is not None:
-        outer_product(grad_rows, hidden, order, grad_down, tiles.grad_down)
-    del grad_rows, hidden
-    if grad_pre is None:
-        return
     if wants_x:
         rows = linear_product(grad_pre, gate_up_proj.to(x.dtype), order, tiles.grad_x, transposed=False)
-        sum_rows(rows, order.places, grad_x)
-        del rows
-    if wants_gate_up:
-        outer_product(grad_pre, spread_tokens(x, order.places), order, grad_gate_up, tiles.grad_gate_up)
+    if hidden is not None:
+        outer_product(grad, hidden, owners, spans, grad_down, tiles.grad_down, transposed=False)
+    if wants_x:
+        # The sum waits on memory and that product on the tensor cores, so they share the multiprocessors.
+        sum_rows(rows, order.places, grad_x, beside=wants_down)
+
+
+def gate_up_backward(
+    x: Tensor, gate_up_proj: Tensor, grad_pre: Tensor, owners: Tensor, spans: Tensor, grad_gate_up: Tensor
+) -> None:
+    if x.numel() == 0:
+        grad_gate_up.zero_()
+        return
+    tile = many_token_tiles(x.shape[-1], grad_pre.shape[1] // 2, x.dtype, x.device).grad_gate_up
+    outer_product(x, grad_pre, owners, spans, grad_gate_up, tile, transposed=True)

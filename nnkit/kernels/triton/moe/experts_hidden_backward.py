@@ -17,8 +17,8 @@ from nnkit.kernels.triton.moe.experts_operands import (
     matrices_operand,
     multiply,
     own_span,
-    rows_operand,
     span_rows,
+    span_tokens,
     store_rows,
 )
 from nnkit.kernels.triton.moe.experts_sort import Order
@@ -72,12 +72,13 @@ def _activation_backward(
 
 @jit_kernel(do_not_specialize=["tiles"])
 def _experts_hidden_backward(
-    grad: tl.tensor,
+    grad_ptr: tl.tensor,
     matrices: tl.tensor,
     pre_ptr: tl.tensor,
     grad_pre_ptr: tl.tensor,
     hidden_ptr: tl.tensor,
     shares_ptr: tl.tensor,
+    owners_ptr: tl.tensor,
     row_weights_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     tiles: int,
@@ -98,8 +99,8 @@ def _experts_hidden_backward(
     start = block * COLUMNS
     NARROW: tl.constexpr = pre_ptr.dtype.element_ty == tl.float16
     if matrices is not None:
-        sources = span_rows(span, 0, ROWS)
-        total = multiply(grad, matrices, span, sources, start, WIDTH, SIZE, False, 1, COLUMNS, DEPTH, PRECISION)
+        tokens = span_tokens(owners_ptr, span, ROWS)
+        total = multiply(grad_ptr, matrices, span, tokens, start, WIDTH, SIZE, False, 1, COLUMNS, DEPTH, PRECISION)
         # The product waits in L2, where its gradients will replace it. That frees the registers, and lets
         # a pipelined loop over whole rows bring it back with the gate and up values.
         if NARROW:
@@ -135,25 +136,26 @@ def hidden_backward(
     pre: Tensor,
     order: Order,
     limit: float | None,
-    wanted: tuple[bool, bool, bool],
+    grad_pre: Tensor | None,
+    wanted: tuple[bool, bool],
     tile: ProductTile,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Those `wanted` of: pre's gradient [R, 2n], the hidden rows [R, n], and shares of the weights' gradient [R, ·].
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those `wanted` of: the hidden rows [R, n], and shares of the weights' gradient [R, ·].
 
-    `grad` is by sorted row too.
+    `grad_pre` [R, 2n], which the shares need, gets pre's gradient. The order's owners are rows of `grad`.
     """
     (_, width, size), rows, tiles = down_proj.shape, len(pre), len(order.tiles)
-    blocks, multiplies = cdiv(size, tile.columns), wanted[0] or wanted[2]
-    grad_pre = pre.new_empty(pre.shape) if multiplies else None
-    hidden = pre.new_empty(rows, size) if wanted[1] else None
-    shares = pre.new_empty(rows, blocks, dtype=torch.float32) if wanted[2] else None
+    blocks = cdiv(size, tile.columns)
+    hidden = pre.new_empty(rows, size) if wanted[0] else None
+    shares = pre.new_empty(rows, blocks, dtype=torch.float32) if wanted[1] else None
     _experts_hidden_backward[(tiles * blocks,)](
-        rows_operand(grad, tile.tma, tile.rows, tile.depth),
-        matrices_operand(down_proj.to(pre.dtype), tile, transposed=False) if multiplies else None,
+        grad,
+        None if grad_pre is None else matrices_operand(down_proj.to(pre.dtype), tile, transposed=False),
         pre,
         grad_pre,
         hidden,
         shares,
+        order.owners,
         order.row_weights,
         order.tiles,
         tiles,
@@ -164,4 +166,4 @@ def hidden_backward(
         GROUP=tile.group,
         **tile.options(pre),
     )
-    return grad_pre, hidden, shares
+    return hidden, shares

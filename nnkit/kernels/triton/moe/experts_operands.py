@@ -58,6 +58,13 @@ def span_rows(span: tl.tuple, skipped: tl.tensor, ROWS: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
+def span_tokens(owners_ptr: tl.tensor, span: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
+    """`span_rows`, with each row's token in its place."""
+    row, live = span_rows(span, 0, ROWS)
+    return tl.load(owners_ptr + row, live, other=0).to(tl.int64), live
+
+
+@triton.jit
 def _columns(start: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """Column numbers [1, COLUMNS], and which exist."""
     column = start + tl.arange(0, COLUMNS)[None, :]

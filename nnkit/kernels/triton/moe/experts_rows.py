@@ -6,9 +6,9 @@
 from torch import Tensor
 
 import triton.language as tl
-from nnkit.kernels.triton.device import load, own_tile, store, tile_rows
+from nnkit.kernels.triton.device import load, outlast_neighbour, own_tile, store, tile_rows
 from nnkit.kernels.triton.launch import jit_kernel
-from nnkit.kernels.triton.tiles import Tile, cdiv, power_of_two, row_tile
+from nnkit.kernels.triton.tiles import Tile, cdiv, overlapped, power_of_two, row_tile
 
 
 @jit_kernel(do_not_specialize=["tokens"])
@@ -24,14 +24,11 @@ def _spread_tokens(
     COLUMNS: tl.constexpr,
 ) -> None:
     token, column = own_tile(WIDTH, ROWS, COLUMNS)
-    values = tl.load(source_ptr + token * WIDTH + column, (token < tokens) & (column < WIDTH))
+    values = load(source_ptr + token * WIDTH + column, (token < tokens) & (column < WIDTH))
     for choice in tl.range(TOP_K, loop_unroll_factor=min(TOP_K, 8)):
         row = tl.load(places_ptr + token * TOP_K + choice, token < tokens, other=-1).to(tl.int64)
-        target, mask = rows_ptr + row * WIDTH + column, (row >= 0) & (column < WIDTH)
-        if gains_ptr is None:
-            tl.store(target, values, mask)
-        else:
-            store(target, values.to(tl.float32) * load(gains_ptr + token * TOP_K + choice, row >= 0), mask)
+        gain = load(gains_ptr + token * TOP_K + choice, row >= 0)
+        store(rows_ptr + row * WIDTH + column, values * gain, (row >= 0) & (column < WIDTH))
 
 
 @jit_kernel(do_not_specialize=["tokens"])
@@ -53,6 +50,7 @@ def _sum_rows(
         values = load(rows_ptr + row * WIDTH + column, (row >= 0) & (column < WIDTH))
         total += values if gains_ptr is None else values * load(gains_ptr + token * TOP_K + choice, row >= 0)
     store(out_ptr + token * WIDTH + column, total, (token < tokens) & (column < WIDTH))
+    outlast_neighbour()
 
 
 @jit_kernel(do_not_specialize=["slots"])
@@ -79,7 +77,7 @@ def _tile(width: int) -> Tile:
     return row_tile(width, 1024, 1024)
 
 
-def spread_tokens(source: Tensor, places: Tensor, gains: Tensor | None = None) -> Tensor:
+def spread_tokens(source: Tensor, places: Tensor, gains: Tensor) -> Tensor:
     """Each token of `source` [T, d], copied to its rows."""
     (tokens, top_k), width = places.shape, source.shape[-1]
     rows, tile = source.new_empty(tokens * top_k, width), _tile(width)
@@ -88,12 +86,16 @@ def spread_tokens(source: Tensor, places: Tensor, gains: Tensor | None = None) -
     return rows
 
 
-def sum_rows(rows: Tensor, places: Tensor, out: Tensor, gains: Tensor | None = None) -> None:
-    """out [T, d] = the sum of each token's rows, in the order of its choices."""
+def sum_rows(rows: Tensor, places: Tensor, out: Tensor, gains: Tensor | None = None, beside: bool = False) -> None:
+    """out [T, d] = the sum of each token's rows, in the order of its choices.
+
+    If `beside`, it may run during the previous kernel, which must write none of these tensors.
+    """
     (tokens, top_k), width = places.shape, rows.shape[1]
     tile = _tile(width)
     grid = (cdiv(tokens, tile.rows) * cdiv(width, tile.columns),)
-    _sum_rows[grid](rows, places, gains, out, tokens, top_k, width, **tile.options())
+    options = tile.options() | (overlapped(out.device) if beside else {})
+    _sum_rows[grid](rows, places, gains, out, tokens, top_k, width, **options)
 
 
 def sum_shares(shares: Tensor, places: Tensor, gains: Tensor | None, out: Tensor) -> None:

@@ -141,8 +141,10 @@ def _place_slots(
         _list_expert(program, loads_ptr, tiles_ptr, tile_count_ptr, experts_ptr, EXPERTS, ROWS, 4 * BLOCK)
 
 
-def sort_slots(indices: Tensor, weights: Tensor, experts: int, rows: int) -> Order:
-    """Their order, in tiles of `rows` rows."""
+def sort_slots(
+    indices: Tensor, weights: Tensor, experts: int, rows: int, kept: tuple[Tensor, Tensor] | None = None
+) -> Order:
+    """Their order, in tiles of `rows` rows. Its `owners` and `experts` go into `kept`, if that is given."""
     slots, top_k = indices.numel(), indices.shape[-1]
     chunks = cdiv(slots, _CHUNK)
 
@@ -150,14 +152,15 @@ def sort_slots(indices: Tensor, weights: Tensor, experts: int, rows: int) -> Ord
         return indices.new_empty(shape, dtype=torch.int32)
 
     counts, earlier, loads = integers(experts, chunks), integers(experts, chunks), integers(experts)
+    owners, spans = kept or (integers(slots), integers(experts, 3))
     order = Order(
         places=integers(slots // top_k, top_k),
         # Each expert with rows adds at most one tile that is not full.
         tiles=integers(slots // rows + min(experts, slots), 3).zero_(),
         tile_count=integers(1),
-        owners=integers(slots),
+        owners=owners,
         row_weights=weights.new_empty(slots, dtype=torch.float32),
-        experts=integers(experts, 3),
+        experts=spans,
     )
     _count_slots[(chunks,)](indices, counts, slots, experts, _CHUNK, _EXPERT_BLOCK, **FUSING)
     _scan_counts[(experts,)](counts, earlier, loads, chunks, 1024, **FUSING)

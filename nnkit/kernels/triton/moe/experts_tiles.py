@@ -22,9 +22,11 @@ class Tiles(NamedTuple):
 
 
 _LARGE = ProductTile(128, 256, 64, 8, 4, group=8)
-# On an H100 this beats torch's grouped_mm in each of the four products that it could do, by 2 to 35%.
+# On an H100 this beats torch's grouped_mm.
 _PLAIN = _LARGE._replace(tma=True, persistent=True, pieces=2)
-HOPPER = Tiles(_LARGE, _PLAIN, _LARGE._replace(tma=True), _PLAIN, _PLAIN, _PLAIN)
+# Beside a gather, a result in two pieces costs more than the fourth stage gains.
+_OUTER = _PLAIN._replace(stages=3, pieces=1)
+HOPPER = Tiles(_LARGE, _PLAIN, _LARGE._replace(tma=True), _PLAIN, _OUTER, _OUTER)
 # These fit in 64 KiB. The second is for float32, and for rows that 16-byte loads cannot read.
 _MEDIUM = ProductTile(128, 128, 32, 8, group=8, pieces=2)
 _SMALL = ProductTile(64, 64, 16, group=8)
@@ -48,7 +50,7 @@ def many_token_tiles(width: int, size: int, dtype: torch.dtype, device: torch.de
         tiles = Tiles(*[_SMALL] * 6)
     else:
         tiles = HOPPER if hardware(device).large_shared_memory else Tiles(*[_MEDIUM] * 6)
-    columns, depths = (2 * size, width, size, width, width, size), (width, size, width, 2 * size, None, None)
+    columns, depths = (2 * size, width, size, width, 2 * size, size), (width, size, width, 2 * size, None, None)
     return Tiles(*map(_fitted, tiles, columns, depths))
 
 

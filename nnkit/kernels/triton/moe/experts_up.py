@@ -8,7 +8,7 @@ import triton.language as tl
 from nnkit.kernels.triton.activation.swiglu import clamped
 from nnkit.kernels.triton.device import load, narrow_for_reuse, quick_sigmoid
 from nnkit.kernels.triton.launch import jit_kernel
-from nnkit.kernels.triton.moe.experts_operands import multiply, own_span, span_rows, store_rows, store_span
+from nnkit.kernels.triton.moe.experts_operands import multiply, own_span, span_rows, span_tokens, store_rows, store_span
 from nnkit.kernels.triton.moe.experts_sort import Order, load_experts
 from nnkit.kernels.triton.moe.experts_tiles import FEW_TOKENS
 from nnkit.kernels.triton.product_tiles import ProductTile, halves
@@ -61,7 +61,7 @@ def _experts_up(
     if span[2] > 0:
         start = block * (COLUMNS // 2)
         row, live = span_rows(span, 0, ROWS)
-        tokens = (tl.load(owners_ptr + row, live, other=0).to(tl.int64), live)
+        tokens = span_tokens(owners_ptr, span, ROWS)
         total = multiply(x_ptr, matrices_ptr, span, tokens, start, WIDTH, SIZE, True, 2, COLUMNS, DEPTH, PRECISION)
         weight = load(row_weights_ptr + row, live)
         _activate(total, weight, limit, hidden_ptr, pre_ptr, span, start, SIZE)
