@@ -2,6 +2,7 @@
 
 Between the kernels, values lie in R = T·k rows that are sorted by expert. x has the products' dtype, and under
 autocast the matrices may have another. Backward sorts again: that takes microseconds, and few tokens never did.
+The products gather the rows of x and of the output's gradient as they go.
 
 The routing weights multiply the hidden values, which in float16 could overflow them. So there a weight is split: a
 factor of at most 1 in size goes with the hidden values, and the rest, its gain, with the output and its gradient.
