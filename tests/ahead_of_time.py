@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 import nnkit
 from nnkit.backend import IMPLEMENTED
 from nnkit.kernels.triton import launch, tiles
+from nnkit.ops.engram.lookup import copy_rows
 from nnkit.ops.moe import experts
 from nnkit.ops.muon import update as muon
 from nnkit.ops.sinkhorn.finalize import descend
@@ -93,7 +94,7 @@ def trace_experts_under_autocast(tokens):
 
 
 def trace_large_tables(count):
-    """What no case reaches: an FP8 lookup, and the passes of a sparse step, whose sizes need real values."""
+    """What no case reaches: an FP8 lookup, and the passes of a sparse or staged step, whose sizes need values."""
     ids, rows, table = torch.empty(count, dtype=torch.int64), torch.empty(count, 256), torch.empty(999, 256)
     ids, rows, table, scale = (each.to("meta") for each in (ids, rows, table, torch.empty(256)))
     nnkit.Engram(8, 999, row_width=256, fp8=True, device="meta").embed(ids)
@@ -103,6 +104,9 @@ def trace_large_tables(count):
     for weight in (table.bfloat16(), table.half()):
         rule = (scale, 1e-20, 1.0, weight, table.new_empty(()), 0.0, ids.new_empty(()))
         descend("triton", table, row_scale, *rule, ids, ids)
+    host_table = torch.empty(999, 256)
+    copy_rows("triton", ids, host_table, rows)
+    descend("triton", rows, row_scale, scale, 1e-20, 1.0, host_table, table.new_empty(()), 0.0, None, None, ids)
 
 
 def trace_muon(count):

@@ -52,7 +52,7 @@ def large_tables(device):
         optimizer = None if table.fp8 else nnkit.SinkhornOptimizer(table.parameters(), 0.1, weight_decay=0.1)
         for _ in range(2):
             rows = table(torch.randint(997, (37, 3), device=device))
-            if optimizer and not table.on_host:
+            if optimizer:
                 rows.square().sum().backward()
                 optimizer.step()
                 optimizer.zero_grad()

@@ -3,10 +3,12 @@
 import argparse
 import functools
 import itertools
+import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from tiny.model import optimizer_for
@@ -15,6 +17,8 @@ from torch import nn
 from train_tiny import Trainer
 
 import nnkit
+from benchmarks.measure import host_us
+from benchmarks.profiler import Call
 from benchmarks.workload import FORWARD, STEP, Step, Workload
 from nnkit.data import Corpus, Tokenizer, python_sources
 
@@ -107,13 +111,30 @@ def _preset_step(workload: Workload, device: torch.device, host: bool, prefetch:
 
     @torch.enable_grad()
     def train() -> None:
-        # A host table's optimizer runs on the CPU, which the named backend would refuse.
-        with nnkit.use_backend("auto" if host else nnkit.get_backend()):
-            trainer.step()
+        trainer.step()
 
     for _ in range(workload.details["warm_up_steps"] if host else 1):
         train()
-    return Step(train)
+    facts = {"optimizer_us": _optimizer_us(trainer.optimizer, train, device, nnkit.get_backend(), 9)}
+    if host:
+        # Without kernels, the CPU steps the host tables.
+        facts["cpu_optimizer_us"] = _optimizer_us(trainer.optimizer, train, device, "eager", 3)
+    return Step(train, **facts)
+
+
+def _optimizer_us(optimizer: Any, train: Call, device: torch.device, backend: str, repeats: int) -> int:
+    """The median time of `optimizer.step` within `train`, clipping included, from an idle device to an idle one."""
+    step, times, wait = optimizer.step, list[float](), torch.get_device_module(device).synchronize
+
+    def timed() -> None:
+        wait()
+        with nnkit.use_backend(backend):
+            times.append(host_us(lambda: (step(), wait())))
+
+    with mock.patch.object(optimizer, "step", timed):
+        for _ in range(repeats if device.type == "cuda" else 1):
+            train()
+    return round(statistics.median(times))
 
 
 def _enlarge_first_table(model: Any, rows: int, host: bool, device: torch.device) -> None:

@@ -14,7 +14,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _PORTABLE_AND_MAPPED = 3
 
@@ -23,6 +23,7 @@ class _Pages(mmap.mmap):
     """The memory under one storage, which keeps it alive. It is unpinned before it is unmapped."""
 
     tried_pinning = False
+    device: torch.device | None = None
     unpin: Any = None
 
     def __del__(self) -> None:
@@ -42,8 +43,19 @@ if sys.platform == "linux":
     os.register_at_fork(after_in_child=lambda: _kept_after_fork.extend(_pages_at.values()))
 
 
+def _pages_of(tensor: Tensor) -> _Pages | None:
+    # A subclass, such as a DTensor, may have no memory of its own.
+    is_plain = tensor.is_cpu and type(tensor) in (Tensor, nn.Parameter)
+    return _pages_at.get(tensor.untyped_storage().data_ptr()) if is_plain else None
+
+
 def can_pin(tensor: Tensor) -> bool:
-    return tensor.untyped_storage().data_ptr() in _pages_at
+    return _pages_of(tensor) is not None
+
+
+def pinned_for(tensor: Tensor) -> torch.device | None:
+    """The GPU that `pin` first made this tensor readable for."""
+    return None if (pages := _pages_of(tensor)) is None else pages.device
 
 
 def host_empty(shape: torch.Size | tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -60,6 +72,11 @@ def host_empty(shape: torch.Size | tuple[int, ...], dtype: torch.dtype) -> Tenso
     storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
     _pages_at[storage.data_ptr()] = pages
     return tensor.set_(storage).resize_(shape)
+
+
+def empty_beside(param: Tensor, dtype: torch.dtype) -> Tensor:
+    """Uninitialised state with a value for each of the parameter's, which `pin` accepts if it accepts that."""
+    return host_empty(param.shape, dtype) if can_pin(param) else param.new_empty(param.shape, dtype=dtype)
 
 
 def pin(tensor: Tensor, device: torch.device) -> None:
@@ -79,6 +96,7 @@ def pin(tensor: Tensor, device: torch.device) -> None:
         reason = runtime.cudaGetErrorString(error)
         warnings.warn(f"nnkit cannot pin a host table of {len(pages) / 2**30:,.1f} GiB: {reason}", RuntimeWarning, 2)
         return
+    pages.device = device
     pages.unpin = lambda: current_process() == process and runtime.cudaHostUnregister(address)
     # A fork, as for a DataLoader's workers, would copy every pinned page at once.
     pages.advise(mmap.MADV_DONTFORK)

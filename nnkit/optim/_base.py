@@ -16,14 +16,12 @@ from nnkit.optim._adamw_steps import AdamWSteps
 from nnkit.optim._matrix_steps import MatrixSteps
 from nnkit.optim._replicas import Replicas
 from nnkit.optim._skips import Skips
-from nnkit.optim._steps import Entry, Steps, rule_of
+from nnkit.optim._steps import LAZY_FIELDS, Entry, Steps, rule_of, take_scratch
 from nnkit.optim._table_steps import TableSteps, settle_momentum
 from nnkit.optim._teams import Team, joint_norm, mesh_teams, together
 from nnkit.optim.clip import norm_in_float32
 
 RULES: dict[str, type[Steps]] = {"muon": MatrixSteps, "sinkhorn": TableSteps, "adamw": AdamWSteps}
-# On an accelerator, tensors of up to 1 MiB come from a pool of their own.
-_SMALL_POOL = (2**20,) * 8
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -97,8 +95,9 @@ class Optimizer(torch.optim.Optimizer):
             self._skips.record(finite)
             # Only with a parameter on the CPU does the host know. Otherwise the device skips the step.
             if not any(entry.param.is_cpu for entry in entries) or finite:
-                for steps in prepared:
+                for steps in sorted(prepared, key=lambda steps: steps.waits):
                     steps.apply(finite, factor)
+                for steps in prepared:
                     self.state.update(steps.states)
             self._finish(finite)
 
@@ -147,6 +146,7 @@ class Optimizer(torch.optim.Optimizer):
                 settle_momentum(state)
 
         def pack_groups(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+            saved["state"] = {key: saved_format.saved_state(state) for key, state in saved["state"].items()}
             saved["param_groups"] = [saved_format.saved_group(group, saved["state"]) for group in saved["param_groups"]]
 
         with self.register_state_dict_post_hook(pack_groups, prepend=True):
@@ -186,14 +186,15 @@ def check_group(group: dict[str, Any]) -> None:
 
 def _beside(param: Tensor, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """The state on the parameter's device. A model may have moved, and Lightning moves a host table's state."""
-    if is_distributed(param) or all(each.device == param.device for each in state.values()):
+    # The lazy fields go where the step runs.
+    away = [name for name, each in state.items() if each.device != param.device and name not in LAZY_FIELDS]
+    if is_distributed(param) or not away:
         return state
-    return {name: each.to(param.device) for name, each in state.items()}
+    return state | {name: state[name].to(param.device) for name in away}
 
 
 def _reserve_scratch(prepared: list[Steps]) -> None:
     """Take the most memory that any update needs, and free it. torch's allocator then has it at hand."""
     needs = [need for steps in prepared for need in steps.scratch]
     for device in {device for device, _ in needs}:
-        most = max(size for own, size in needs if own == device)
-        _ = [torch.empty(size, dtype=torch.uint8, device=device) for size in (most, *_SMALL_POOL)]
+        take_scratch(device, max(size for own, size in needs if own == device))

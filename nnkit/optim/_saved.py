@@ -12,11 +12,10 @@ from nnkit import _checks as check
 from nnkit._shards import first_row, is_distributed, local_part
 from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES
 from nnkit.optim._sharded import copy_for
-from nnkit.optim._steps import MOMENTS, rule_of
+from nnkit.optim._steps import LAZY_FIELDS, MOMENTS, rule_of
 
 # Version 1 had no lazy decay. Version 2 saved `momentum_dtype` as a torch.dtype.
 FORMAT_VERSION = 3
-_LAZY_FIELDS = ("row_decay", "row_norm")
 # pickle takes up to 4 GiB in one value, and may write a byte as two.
 _MOST_PACKED_ROWS = 2**27 + 2**26
 _Packed = tuple[Tensor, dict[str, Tensor]]
@@ -35,6 +34,13 @@ def keeps_lazy_fields(param: Tensor, states: dict[Tensor, dict[str, Tensor]]) ->
     return not is_distributed(param) and rows <= _MOST_PACKED_ROWS
 
 
+def saved_state(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A host table's lazy fields may be on a GPU. They are saved from the CPU, as the rest of its state is."""
+    if "row_decay" not in state or state["row_decay"].is_cpu or not state["momentum_buffer"].is_cpu:
+        return state
+    return state | {field: state[field].cpu() for field in LAZY_FIELDS}
+
+
 def saved_group(group: dict[str, Any], states: dict[int, dict[str, Tensor]]) -> dict[str, Any]:
     """One of torch's packed groups, in the types that torch.distributed.checkpoint takes.
 
@@ -47,7 +53,7 @@ def saved_group(group: dict[str, Any], states: dict[int, dict[str, Tensor]]) -> 
         return group
     packed: str | bytes = _DTYPE_NAMES[group["momentum_dtype"]]
     own = [states[key] for key in group["params"] if "row_decay" in states.get(key, ())]
-    if lazy := [(_checksums(each["momentum_buffer"]), {field: each[field] for field in _LAZY_FIELDS}) for each in own]:
+    if lazy := [(_checksums(each["momentum_buffer"]), {field: each[field] for field in LAZY_FIELDS}) for each in own]:
         torch.save((packed, lazy), file := io.BytesIO())
         packed = file.getvalue()
     return group | {"momentum_dtype": packed}
@@ -130,9 +136,9 @@ def _copied(
 ) -> dict[str, Tensor]:
     check.tensor(f"{name}, momentum_buffer", state.get("momentum_buffer"), param.shape, dtypes=MOMENTUM_DTYPES)
     check.tensor(f"{name}, step", state.get("step"), (), dtypes=(torch.int64,))
-    if not state.keys() & _LAZY_FIELDS:
+    if not state.keys() & LAZY_FIELDS:
         state = state | _take_lazy_fields(state["momentum_buffer"], packed)
-    lazy = _LAZY_FIELDS if state.keys() & _LAZY_FIELDS else ()
+    lazy = LAZY_FIELDS if state.keys() & LAZY_FIELDS else ()
     for field in lazy:
         check.tensor(f"{name}, {field}", state.get(field), param.shape[:1], dtypes=check.WIDE_FLOATS)
     return _copies(name, state, param, current, ("momentum_buffer", "step", *lazy))

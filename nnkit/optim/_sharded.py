@@ -13,6 +13,7 @@ from torch import Tensor
 from nnkit._shards import first_row, is_distributed, laid_out_like, local_part, rows_like, split_dims, sum_over
 from nnkit._torch import sparse_indices, sparse_values
 from nnkit.functional.engram.lookup import sparse_tensor
+from nnkit.modules._host_memory import can_pin, host_empty
 from nnkit.ops.engram.sparse_rows import has_sparse_rows
 from nnkit.ops.sinkhorn.update import RowShard
 
@@ -68,6 +69,8 @@ def copy_for(param: Any, saved: Any, name: str) -> Tensor:
             f"{name}: expected whole tensors or the parameter's layout, got {saved.placements} on {saved.device_mesh}. "
             "torch.distributed.checkpoint loads into another layout"
         )
+    if can_pin(own) and local.shape == own.shape:
+        return host_empty(local.shape, local.dtype).copy_(local)
     return rows_like(local.to(own.device, copy=True, memory_format=torch.contiguous_format), param)
 
 

@@ -9,11 +9,15 @@ from nnkit import _checks as check
 from nnkit._precision import compute_dtype
 from nnkit._shards import is_distributed, local_part, rows_like
 from nnkit.functional.sinkhorn.update import DROPPED_BITS, rate_on
+from nnkit.modules._host_memory import empty_beside
 from nnkit.ops.engram.sparse_rows import check_sparse_rows, has_sparse_rows
 from nnkit.optim import _sharded as sharded
 from nnkit.optim._replicas import Replicas
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+LAZY_FIELDS = ("row_decay", "row_norm")
+# On an accelerator, tensors of up to 1 MiB come from a pool of their own.
+_SMALL_POOL = (2**20,) * 8
 # Odd and far apart, so that no two seeds, parameters, shards or steps of a real run share their noise.
 _SEED_STRIDE, _PARAMETER_STRIDE, _SHARD_STRIDE = 0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9
 
@@ -43,7 +47,7 @@ class Entry(NamedTuple):
     def zeros(self, dtype: torch.dtype) -> Tensor:
         """New state, laid out as the parameter is."""
         weight = local_part(self.param)
-        return rows_like(weight.new_zeros(weight.shape, dtype=dtype), self.param)
+        return rows_like(empty_beside(weight, dtype).zero_(), self.param)
 
     def working_state(self) -> dict[str, Tensor]:
         """A copy of the dict, or a new one for the group's rule."""
@@ -76,8 +80,16 @@ def check_rounding(group: dict[str, Any]) -> None:
     check.integer("seed", group["seed"], low=0)
 
 
+def take_scratch(device: torch.device, size: int) -> list[Tensor]:
+    """Once these are freed, torch's allocator has so many bytes at hand for the current stream."""
+    return [torch.empty(each, dtype=torch.uint8, device=device) for each in (size, *_SMALL_POOL)]
+
+
 class Steps:
     """One rule's part in a step. Making it changes nothing, so the step can still be called off."""
+
+    # Whether `apply` waits for the bus. It then comes last, so that the GPU has the other rules' work meanwhile.
+    waits = False
 
     def __init__(self, entries: list[Entry], replicas: Replicas) -> None:
         # For each parameter: a tensor with the norm of this rank's gradient, and the state after `apply`.

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nnkit import _checks as check
@@ -9,20 +10,28 @@ from nnkit._shards import first_row, is_distributed, local_part, rows_like
 from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES
 from nnkit.functional.sinkhorn.update import Rule, check_rule, check_update_tensors
 from nnkit.ops.engram.sparse_rows import has_sparse_rows
+from nnkit.ops.sinkhorn.coasting import room_needed
 from nnkit.ops.sinkhorn.sparse_update import LazyMomentum, StepRows, sparse_scratch, sparse_update
 from nnkit.ops.sinkhorn.update import GradNorms, dense_scratch, dense_update
 from nnkit.optim import _sharded as sharded
+from nnkit.optim._host_tables import Aside, pinnable, sent_to, staging_device
 from nnkit.optim._replicas import Replicas
-from nnkit.optim._steps import Entry, Steps, check_rounding, dense
+from nnkit.optim._steps import LAZY_FIELDS, Entry, Steps, check_rounding, dense, take_scratch
 
 
 class TableSteps(Steps):
     def __init__(self, entries: list[Entry], replicas: Replicas) -> None:
         super().__init__(entries, replicas)
-        self.tables = [_Table(entry) for entry in entries]
-        self.gradients = {table.param: table.norms.rows for table in self.tables}
-        self.states = {table.param: table.state for table in self.tables}
-        self.scratch = [(table.weight.device, table.scratch) for table in self.tables]
+        tables = [_Table(entry) for entry in entries]
+        self.gradients = {table.param: table.norms.rows for table in tables}
+        self.states = {table.param: table.state for table in tables}
+        self.tables = [table for table in tables if not table.is_staged]
+        self.scratch = [(table.device, table.scratch) for table in self.tables]
+        staged: dict[torch.device, list[_Table]] = {}
+        for table in tables:
+            if table.is_staged:
+                staged.setdefault(table.device, []).append(table)
+        self.staged, self.waits = [_StagedTables(*each) for each in staged.items()], bool(staged)
 
     @staticmethod
     def check_settings(group: dict[str, Any]) -> None:
@@ -43,6 +52,27 @@ class TableSteps(Steps):
     def apply(self, finite: Tensor, factor: Tensor | None) -> None:
         for table in self.tables:
             table.apply(finite, factor)
+        for tables in self.staged:
+            tables.apply(finite, factor)
+
+
+class _StagedTables:
+    """The host tables that one GPU steps, in turn. They hold their memory while the other rules take theirs."""
+
+    def __init__(self, device: torch.device, tables: list["_Table"]) -> None:
+        rooms = [room_needed(table.buffer, table.listed.may_coast) for table in tables if table.listed]
+        self.tables, self.room = tables, torch.empty(max(rooms), dtype=torch.uint8, device=device)
+        self.aside = Aside(device)
+        with self.aside.entered():
+            # A stream keeps its blocks to itself, so a size that crept up would leave one behind at each step.
+            self.spare = take_scratch(device, 2 ** max(table.scratch for table in tables).bit_length())
+
+    def apply(self, finite: Tensor, factor: Tensor | None) -> None:
+        """The host has read `finite`, so both scalars are ready for any stream."""
+        self.spare.clear()
+        with self.aside.completed():
+            for table in self.tables:
+                table.apply(finite, factor, self.room)
 
 
 class _Table:
@@ -51,13 +81,18 @@ class _Table:
         self.param, self.weight, self.state = param, local_part(param), entry.working_state()
         self.buffer = local_part(self.state["momentum_buffer"])
         check_update_tensors(self.weight, self.weight, self.buffer, None)
-        rounding_seed = entry.rounding_seed(self.state["step"], first_row(param))
-        self.rule = Rule.of(entry.group, rounding_seed)._replace(lr=entry.rate)
+        if has_sparse_rows(grad) and not is_distributed(param):
+            self.buffer = self.state["momentum_buffer"] = pinnable(self.buffer, param)
+        staging = staging_device("sinkhorn_update", param, self.buffer)
+        self.device, self.is_staged = staging or self.weight.device, staging is not None
+        seed = entry.rounding_seed(self.state["step"], first_row(param))
+        self.rule = Rule.of(entry.group, None if seed is None else seed.to(self.device))._replace(lr=entry.rate)
 
         self.listed = None
         if has_sparse_rows(grad):
-            self.lazy = _lazy_momentum(self.state, param, is_new)
-            self.listed = StepRows.of(grad, self.weight, self.lazy)
+            self.lazy = _lazy_momentum(self.state, param, is_new, self.device)
+            grad = sent_to(self.device, grad) if self.is_staged else grad
+            self.listed = StepRows.of(grad, self.weight, self.lazy, self.is_staged)
             self.norms = self.listed.norms
             self.scratch = sparse_scratch(self.weight, self.listed, self.lazy, self.rule)
         else:
@@ -68,8 +103,8 @@ class _Table:
             self.norms = GradNorms.of(self.grad)
             self.scratch = dense_scratch(self.weight, self.grad, self.buffer, self.rule)
 
-    def apply(self, finite: Tensor, factor: Tensor | None) -> None:
-        finite, shard = finite.to(self.weight.device), sharded.row_shard(self.param)
+    def apply(self, finite: Tensor, factor: Tensor | None, room: Tensor | None = None) -> None:
+        finite, shard = finite.to(self.device), sharded.row_shard(self.param)
         if factor is not None:
             factor = factor.to(self.norms.total)
             for each in self.norms if self.listed is None else (self.listed.grad, *self.norms):
@@ -78,21 +113,25 @@ class _Table:
             settle_momentum(self.state)
             dense_update(self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard, factor)
         else:
-            sparse_update(self.weight, self.listed, self.lazy, self.rule, finite, shard)
-        self.state["step"] += finite
+            sparse_update(self.weight, self.listed, self.lazy, self.rule, finite, shard, room)
+        # A host table's step is applied only if it is finite, and asking again would wait for its rows.
+        self.state["step"] += 1 if self.is_staged else finite
 
 
 def settle_momentum(state: dict[str, Tensor]) -> None:
     """Give the buffer the decay that it is owed. The state loses its lazy fields."""
     if "row_decay" in state:
-        local_part(state["momentum_buffer"]).mul_(local_part(state.pop("row_decay")).unsqueeze(1))
-        del state["row_norm"]
+        buffer = local_part(state["momentum_buffer"])
+        buffer.mul_(local_part(state["row_decay"]).to(buffer.device).unsqueeze(1))
+        del state["row_decay"], state["row_norm"]
 
 
-def _lazy_momentum(state: dict[str, Tensor], param: Tensor, is_zero: bool) -> LazyMomentum:
-    """This rank's part of the state, which gains the fields that it lacks."""
+def _lazy_momentum(state: dict[str, Tensor], param: Tensor, is_zero: bool, device: torch.device) -> LazyMomentum:
+    """This rank's part of the state, which gains the fields that it lacks. Every step scans those, on `device`."""
     buffer = local_part(state["momentum_buffer"])
     if "row_decay" not in state:
         _, *fields = LazyMomentum.of(buffer, param, is_zero)
         state["row_decay"], state["row_norm"] = (rows_like(field, param) for field in fields)
+    if not is_distributed(param):
+        state.update({field: state[field].to(device) for field in LAZY_FIELDS})
     return LazyMomentum(buffer, local_part(state["row_decay"]), local_part(state["row_norm"]))

@@ -14,6 +14,7 @@ from nnkit._torch import foreach_norm, sparse_count
 from nnkit.functional.engram.lookup import sparse_tensor
 from nnkit.ops.engram.lookup import row_backend
 from nnkit.ops.engram.sparse_rows import check_sparse_rows, has_sparse_rows, merge_rows
+from nnkit.optim._host_tables import sent_to, staging_device
 from nnkit.optim._sharded import settle_gradient
 from nnkit.optim._teams import joint_norm, mesh_teams
 
@@ -46,7 +47,7 @@ def clip_grad_norm_(
     for param in params:
         settle_gradient(param)
     dense = {param: local_part(param.grad) for param in params if not param.grad.is_sparse}
-    merged = {param: _merged(param.grad) for param in params if param.grad.is_sparse and sparse_count(param.grad)}
+    merged = {param: _merged(param) for param in params if param.grad.is_sparse and sparse_count(param.grad)}
     values = dense | {param: sums for param, (_, sums) in merged.items()}
 
     total = joint_norm(mesh_teams(params), values, norm_type, functools.partial(utils.get_total_norm, foreach=foreach))
@@ -64,7 +65,7 @@ def clip_grad_norm_(
             sums *= factor.to(sums.device)
             param.grad.copy_(sparse_tensor(indices, sums.to(param.grad.dtype), param.shape, coalesced=True))
     if not any(map(is_distributed, params)):
-        return total
+        return total.cpu() if all(param.is_cpu for param in params) else total
     from torch.distributed.tensor import DTensor
 
     return DTensor.from_local(total, next(filter(is_distributed, params)).device_mesh)
@@ -87,11 +88,13 @@ def _number(name: str, value: float | str | Tensor) -> float:
         raise TypeError(f"{name}: expected a number, got {value!r}") from None
 
 
-def _merged(grad: Tensor) -> tuple[Tensor, Tensor]:
-    """Distinct indices, and a new tensor of their values."""
-    if not has_sparse_rows(grad):
+def _merged(param: Any) -> tuple[Tensor, Tensor]:
+    """The gradient's distinct indices, and a new tensor of their values. A host table's are on its GPU."""
+    if not has_sparse_rows(grad := param.grad):
         grad = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True).coalesce()
         return grad.indices(), grad.values()
     check_sparse_rows(grad)
+    if (device := staging_device("engram_lookup", param)) is not None:
+        grad = sent_to(device, grad)
     ids, sums = merge_rows(row_backend(grad), grad)
     return ids.unsqueeze(0), sums

@@ -144,7 +144,7 @@ def assert_retries(run, clean, limited, limits):
 @pytest.mark.parametrize("rule", ["muon", "adamw"])
 def test_a_step_that_runs_out_of_memory_can_be_retried(rule, dtype, monkeypatch):
     # The margin for small tensors would hide a bound that is too low.
-    monkeypatch.setattr("nnkit.optim._base._SMALL_POOL", (4096,))
+    monkeypatch.setattr("nnkit.optim._steps._SMALL_POOL", (4096,))
     runs = [build(dtype=dtype, overrides={"*": rule}) for _ in range(2)]
     assert_retries(*runs, MemoryLimit, [int(2**10 * 1.15**power) for power in range(70)])
 

@@ -191,7 +191,7 @@ def assert_fails_whole_or_succeeds(run, clean, limited, limits, sparse):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_step_that_runs_out_of_memory_can_be_retried(sparse, dtype, monkeypatch, visible_allocations):
     # The margin for small tensors would hide a bound that is too low.
-    monkeypatch.setattr("nnkit.optim._base._SMALL_POOL", ())
+    monkeypatch.setattr("nnkit.optim._steps._SMALL_POOL", ())
     runs = [build("cpu", "cpu", dtype=dtype, rows=(8, 256), width=64) for _ in range(2)]
     assert_fails_whole_or_succeeds(*runs, MemoryLimit, [int(2**14 * 1.1**power) for power in range(60)], sparse)
 

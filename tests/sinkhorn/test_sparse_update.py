@@ -101,7 +101,7 @@ def test_a_masked_row_wakes_when_the_mean_falls(backend, device):
 
 
 def test_a_momentum_schedule_and_every_kind_of_gradient(backend, device, monkeypatch):
-    monkeypatch.setattr("nnkit.ops.sinkhorn.sparse_update._SCAN", 7)
+    monkeypatch.setattr("nnkit.ops.sinkhorn.coasting.SCAN", 7)
     monkeypatch.setattr("nnkit.functional.sinkhorn.listed_rows._PIECE", 16)
     param = table(device)
     grads = [random_grad(param, step) for step in range(7)]

@@ -11,13 +11,8 @@ from nnkit._torch import version, wait_for_scales
 from nnkit.backend import select
 from nnkit.functional.engram import lookup as eager
 from nnkit.ops._limits import stream_limit
-from nnkit.ops.engram.lookup import lookup_forward, with_gradient
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    # The priority gets its few programs a place between the waves of a long kernel.
-    return torch.cuda.Stream(device, priority=-1)
+from nnkit.ops.engram.host_gradient import side_stream, with_host_gradient
+from nnkit.ops.engram.lookup import lookup_forward
 
 
 def _stamp(tensor: Tensor) -> tuple[object, ...]:
@@ -62,7 +57,7 @@ class Fetch:
         self.rows_stamp, self._table_stamp = _stamp(rows), _table_stamp(table, scales)
         self._backend = select("engram_lookup", [rows, table], _limit(self._held))
         # The caller may overwrite its ids before the side stream has read them.
-        self._ids, stream = rows.clone(), _side_stream(rows.device)
+        self._ids, stream = rows.clone(), side_stream(rows.device)
         stream.wait_stream(torch.cuda.current_stream(rows.device))
         with torch.cuda.stream(stream), torch.no_grad():
             if self._backend == "eager":
@@ -90,7 +85,7 @@ class Fetch:
             return self._found
         wait_for_scales()
         found = self._found.clone() if self._found.is_inference() else self._found
-        return with_gradient(self._backend, rows, table, sparse, found)
+        return with_host_gradient(rows, table, sparse, found)
 
     def __del__(self) -> None:
         # The table and the ids must outlive the kernel, even if nobody wants its result.

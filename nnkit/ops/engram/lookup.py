@@ -25,6 +25,11 @@ def lookup_forward(rows: Tensor, table: Tensor, scales: Tensor | None) -> Tensor
     return rows.new_empty((*rows.shape[:-1], rows.shape[-1] * table.shape[1]), dtype=dtype)
 
 
+@kernel(mutates=("out",))
+def copy_rows(rows: Tensor, table: Tensor, out: Tensor) -> None:
+    """Fills `out` with a host table's `rows`, which ascend."""
+
+
 @kernel("lookup_backward")
 def sum_into_rows(values: Tensor, rows: Tensor, num_rows: int) -> Tensor:
     return values.new_empty(num_rows, values.shape[1])
@@ -41,32 +46,22 @@ def row_backend(table: Tensor) -> str:
     return select("engram_lookup", [table], stream_limit(1, table.shape[-1]))
 
 
-def _lookup(backend: str, rows: Tensor, table: Tensor, sparse: bool, fetched: list[Tensor]) -> tuple[Any, ...]:
-    return fetched[0] if fetched else lookup_forward(backend, rows, table, None), *table.shape, table.device
+def _lookup(backend: str, rows: Tensor, table: Tensor, sparse: bool) -> tuple[Any, ...]:
+    return lookup_forward(backend, rows, table, None), *table.shape
 
 
-def _table_grad(
-    backend: str, grad: Tensor, rows: Tensor, sparse: bool, num_rows: int, width: int, device: torch.device
-) -> Tensor:
+def _table_grad(backend: str, grad: Tensor, rows: Tensor, sparse: bool, num_rows: int, width: int) -> Tensor:
     ids, values = rows.reshape(-1), grad.reshape(-1, width)
-    if values.device != device:
-        # Into pinned memory, which takes a copy many times as fast.
-        values = torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True).copy_(values)
-    if sparse:
-        return eager.list_rows(values, ids, num_rows)
-    if device != ids.device:
-        return eager.sum_into_rows(values, ids.to(device, torch.int64), num_rows)
-    return sum_into_rows(backend, values, ids, num_rows)
+    return eager.list_rows(values, ids, num_rows) if sparse else sum_into_rows(backend, values, ids, num_rows)
 
 
-_tracked = differentiable(_lookup, _table_grad, wrt=["table"], keeps=["num_rows", "width", "device"])
+_tracked = differentiable(_lookup, _table_grad, wrt=["table"], keeps=["num_rows", "width"])
 
 
-# torch.compile can trace neither a sparse tensor nor a side stream's result.
+# torch.compile cannot trace a sparse tensor.
 @disable_compile
-def with_gradient(backend: str, rows: Tensor, table: Tensor, sparse: bool, found: Tensor | None) -> Tensor:
-    """The lookup as a node of the autograd graph. `found` is its result, if that has been fetched already."""
-    return _tracked(backend, rows, table, sparse, [] if found is None else [found])
+def _sparse_lookup(backend: str, rows: Tensor, table: Tensor) -> Tensor:
+    return _tracked(backend, rows, table, True)
 
 
 def _limit(rows: Tensor, table: Tensor, *_: object) -> str | None:
@@ -77,4 +72,4 @@ def _limit(rows: Tensor, table: Tensor, *_: object) -> str | None:
 def engram_lookup(backend: str, rows: Tensor, table: Tensor, scales: Tensor | None, sparse: bool) -> Tensor:
     if scales is not None or not needs_grad(table):
         return lookup_forward(backend, rows, table, scales)
-    return with_gradient(backend, rows, table, True, None) if sparse else _tracked(backend, rows, table, False, [])
+    return _sparse_lookup(backend, rows, table) if sparse else _tracked(backend, rows, table, False)

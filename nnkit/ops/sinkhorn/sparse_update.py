@@ -3,6 +3,9 @@
 A row with no gradient only has its momentum multiplied by β. A step has three kinds of row: touched ones have a
 gradient, coasting ones still move on their momentum, and the rest are under the mask. The decay that a row is owed
 since it was last touched is kept beside it, as is its norm, which says whether it is live.
+
+The step runs on the device of those two vectors. A host table's weight and momentum lie apart from them, in pinned
+memory, where the kernels update each row that moves in place.
 """
 
 import math
@@ -16,6 +19,7 @@ from nnkit.functional.sinkhorn import listed_rows as eager
 from nnkit.functional.sinkhorn.step import next_col_scale
 from nnkit.functional.sinkhorn.update import Rule, rate_on
 from nnkit.ops.engram.sparse_rows import merge_rows
+from nnkit.ops.sinkhorn.coasting import SCAN, Coasting, in_pieces, rows_above
 from nnkit.ops.sinkhorn.update import (
     GradNorms,
     RowShard,
@@ -26,9 +30,6 @@ from nnkit.ops.sinkhorn.update import (
     pass_scratch,
     select_update,
 )
-
-# Whole-table scans go piece by piece, so that their scratch does not grow with the table.
-_SCAN = 2**24
 
 
 class LazyMomentum(NamedTuple):
@@ -41,7 +42,7 @@ class LazyMomentum(NamedTuple):
     @classmethod
     def of(cls, buffer: Tensor, weight: Tensor, is_zero: bool) -> "LazyMomentum":
         row_norm = buffer.new_zeros(len(buffer), dtype=compute_dtype(buffer, weight))
-        rows = max(_SCAN // buffer.shape[1], 1)
+        rows = max(SCAN // buffer.shape[1], 1)
         for piece, norms in () if is_zero else zip(buffer.split(rows), row_norm.split(rows), strict=True):
             torch.linalg.vector_norm(piece, dim=1, dtype=norms.dtype, out=norms)
         # An empty row's factor starts at 0, or it would end as a denormal, on which a CPU is slow.
@@ -54,18 +55,18 @@ class StepRows(NamedTuple):
     touched: Tensor
     grad: Tensor
     norms: GradNorms
-    may_coast: Tensor
+    may_coast: list[Tensor]
 
     @classmethod
-    def of(cls, grad: Tensor, weight: Tensor, state: LazyMomentum) -> "StepRows":
+    def of(cls, grad: Tensor, weight: Tensor, state: LazyMomentum, staged: bool) -> "StepRows":
         """This changes nothing, and waits for the device."""
-        backend, may_coast = select_sparse_update(weight, *state), _rows_above(state.row_norm, _lost(state.row_norm))
-        touched, sums = merge_rows(backend, grad)
+        may_coast = in_pieces(rows_above(state.row_norm, _lost(state.row_norm)), staged)
+        touched, sums = merge_rows(_select(weight, state), grad)
         return cls(touched, sums.to(state.row_decay.dtype), GradNorms.of(sums), may_coast)
 
 
-def select_sparse_update(*tensors: Tensor) -> str:
-    return select_update(*tensors, triton_only="sparse gradients")
+def _select(weight: Tensor, state: LazyMomentum) -> str:
+    return select_update(state.row_norm, state.row_decay, state.buffer, weight, triton_only="sparse gradients")
 
 
 def _lost(row_norm: Tensor) -> float:
@@ -74,24 +75,26 @@ def _lost(row_norm: Tensor) -> float:
     return math.sqrt(limits.tiny) * math.sqrt(limits.eps)
 
 
-def _rows_above(row_norm: Tensor, least: float) -> Tensor:
-    starts = range(0, max(len(row_norm), 1), _SCAN)
-    found = [(row_norm[start : start + _SCAN] > least).nonzero()[:, 0] for start in starts]
-    return found[0] if len(found) == 1 else torch.cat([each + start for each, start in zip(found, starts, strict=True)])
-
-
 def sparse_scratch(weight: Tensor, listed: StepRows, state: LazyMomentum, rule: Rule) -> int:
-    """A bound on the bytes that `sparse_update` takes."""
-    rows = len(weight) if rule.weight_decay else len(listed.touched) + len(listed.may_coast)
+    """A bound on the bytes that `sparse_update` takes, besides its `room`."""
+    # The first piece stays, while the others come and go.
+    rows = len(listed.touched) + sum(map(len, listed.may_coast[:2]))
+    still, mask = (min(len(weight), SCAN), len(weight)) if rule.weight_decay else (0, 0)
     copies = 0 if state.buffer.is_contiguous() else state.buffer.nbytes
-    return copies + pass_scratch(select_sparse_update(weight, *state), weight, rows, rule)
+    return copies + mask + pass_scratch(_select(weight, state), weight, rows + still, rule)
 
 
 def sparse_update(
-    weight: Tensor, listed: StepRows, state: LazyMomentum, rule: Rule, finite: Tensor, shard: RowShard | None
+    weight: Tensor,
+    listed: StepRows,
+    state: LazyMomentum,
+    rule: Rule,
+    finite: Tensor,
+    shard: RowShard | None,
+    room: Tensor | None,
 ) -> None:
     """One step in place, unless the bool scalar `finite` is False. It overwrites `listed`, and waits for the GPU."""
-    backend, (rows, width), eps = select_sparse_update(weight, *state), weight.shape, float(rule.eps)
+    backend, (rows, width), eps = _select(weight, state), weight.shape, float(rule.eps)
     if backend == "eager" and not finite:
         return
     (buffer, row_decay, row_norm), (touched, direction, norms, may_coast) = state, listed
@@ -118,27 +121,30 @@ def sparse_update(
     else:
         col_sumsq, touched_scale = first_round(backend, direction, direction_norm, least, sure, sure_sums, eps)
     col_scale = row_decay.new_ones(width)
-    coasting = may_coast[row_norm[may_coast] > (least / ahead).clamp(min=_lost(row_norm))]
+    coasting, least_coasting = Coasting(backend, buffer, room), (least / ahead).clamp(min=_lost(row_norm))
     if not finite:
         row_norm.index_copy_(0, touched, touched_norm)
         return
 
-    coasting_scale = row_decay[coasting].mul_(ahead)
+    for piece in may_coast:
+        ids = piece.to(row_norm.device)
+        ids = ids[row_norm[ids] > least_coasting]
+        coasting.add(ids, row_decay[ids].mul_(ahead), piece.device)
     for done in range(rule.steps // 2):
         if done:
             col_sumsq, touched_scale = balance_rows(backend, direction, touched_scale, col_scale, eps, None)
-        if len(coasting):
-            more, coasting_scale = balance_rows(backend, buffer, coasting_scale, col_scale, eps, coasting)
-            col_sumsq += more
+        coasting.balance(col_scale, eps, col_sumsq)
         col_scale = next_col_scale(col_scale, total(col_sumsq), eps)
     row_decay.index_fill_(0, touched, 1)
     row_norm.index_copy_(0, touched, momentum_norm)
 
-    rate, alpha = rate_on(weight.device, rule.lr, row_decay.dtype), rule.gamma * math.sqrt(width)
+    rate, alpha = rate_on(row_decay.device, rule.lr, row_decay.dtype), rule.gamma * math.sqrt(width)
     descent = (col_scale, eps, alpha, weight, rate, float(rule.weight_decay), rule.rounding_seed)
     descend_rows(backend, direction, touched_scale, *descent, None, touched)
-    descend_rows(backend, buffer, coasting_scale, *descent, coasting, coasting)
+    coasting.descend(*descent)
     if rule.weight_decay:
-        still = torch.ones(rows, dtype=torch.bool, device=weight.device).index_fill_(0, touched, False)
-        still = still.index_fill_(0, coasting, False).nonzero()[:, 0]
-        descend_rows(backend, buffer, row_decay.new_zeros(len(still)), *descent, still, still)
+        is_still = row_decay.new_ones(rows, dtype=torch.bool)
+        for moved in (touched, *(piece.ids for piece in coasting.pieces)):
+            is_still.index_fill_(0, moved.to(is_still.device), False)
+        for still in rows_above(is_still, False):
+            descend_rows(backend, buffer, row_decay.new_zeros(len(still)), *descent, still, still)

@@ -80,6 +80,13 @@ def _tile(table: Tensor) -> Tile:
     return row_tile(table.shape[1], 1024, 8192 // table.itemsize, 4)
 
 
+def copy_rows(rows: Tensor, table: Tensor, out: Tensor) -> None:
+    (num_rows, width), tile = table.shape, _tile(table)
+    tiles = cdiv(len(rows), tile.rows)
+    sizes = (len(rows), loop_count(cdiv(tiles, _HOST_PROGRAMS)), num_rows - 1)
+    _lookup[(min(tiles, _HOST_PROGRAMS),)](rows, None, table, out, *sizes, width, **tile.options(), **ASSERTING)
+
+
 def lookup_forward(rows: Tensor, table: Tensor, scales: Tensor | None, out: Tensor) -> None:
     (num_rows, width), lookups, tile = table.shape, rows.numel(), _tile(table)
     pieces = 1 if scales is None else width // _GROUP

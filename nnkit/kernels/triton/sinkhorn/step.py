@@ -90,7 +90,7 @@ def step(
     next_col_scale: Tensor,
 ) -> None:
     rows, width, tile = len(row_scale), matrix.shape[1], whole_rows(matrix.shape[1], per_thread=32)
-    programs, steps = share_rows(rows, tile, matrix.device)
+    programs, steps = share_rows(rows, tile, row_scale.device)
     # Columns past the first tile are summed in memory.
     partials = (col_sumsq.new_zeros if width > tile.columns else col_sumsq.new_empty)(programs, width)
     _step[(programs,)](
