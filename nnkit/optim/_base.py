@@ -21,7 +21,8 @@ from nnkit.optim._table_steps import TableSteps, settle_momentum
 from nnkit.optim._teams import Team, joint_norm, mesh_teams, together
 from nnkit.optim.clip import norm_in_float32
 
-RULES: dict[str, type[Steps]] = {"muon": MatrixSteps, "sinkhorn": TableSteps, "adamw": AdamWSteps}
+# Tables come last. Sparse ones make the host wait, and meanwhile the device has the other rules' work.
+RULES: dict[str, type[Steps]] = {"muon": MatrixSteps, "adamw": AdamWSteps, "sinkhorn": TableSteps}
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -93,12 +94,14 @@ class Optimizer(torch.optim.Optimizer):
                 values[overflow] = torch.zeros_like(overflow).masked_fill_(overflow != 0, math.inf)
             finite, factor = self._judge(joint_norm(teams, values, self._norm_order, norm_in_float32))
             self._skips.record(finite)
-            # Only with a parameter on the CPU does the host know. Otherwise the device skips the step.
-            if not any(entry.param.is_cpu for entry in entries) or finite:
-                for steps in sorted(prepared, key=lambda steps: steps.waits):
-                    steps.apply(finite, factor)
+            # Only if the CPU steps a parameter does the host know. Otherwise the device skips the step.
+            if not any(values[entry.param].is_cpu for entry in entries) or finite:
                 for steps in prepared:
-                    self.state.update(steps.states)
+                    steps.branch_off()
+                for steps in prepared:
+                    steps.apply(finite, factor)
+                states = {param: state for steps in prepared for param, state in steps.states.items()}
+                self.state.update((entry.param, states[entry.param]) for entry in entries)
             self._finish(finite)
 
     def _check(self) -> None:

@@ -66,12 +66,15 @@ def sent_to(device: torch.device, grad: Tensor) -> Tensor:
 
 
 class Aside:
-    """Work that waits for the bus, on a stream beside the work that the GPU gets from now on."""
+    """Work that waits for the bus, on a stream beside the GPU's other work."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream: Any = side_stream(device) if device.type == "cuda" else None
+
+    def catch_up(self) -> None:
+        """Later work here follows all that the GPU has been given so far."""
         if self.stream is not None:
-            self.stream.wait_stream(torch.cuda.current_stream(device))
+            self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)

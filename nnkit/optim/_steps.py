@@ -88,9 +88,6 @@ def take_scratch(device: torch.device, size: int) -> list[Tensor]:
 class Steps:
     """One rule's part in a step. Making it changes nothing, so the step can still be called off."""
 
-    # Whether `apply` waits for the bus. It then comes last, so that the GPU has the other rules' work meanwhile.
-    waits = False
-
     def __init__(self, entries: list[Entry], replicas: Replicas) -> None:
         # For each parameter: a tensor with the norm of this rank's gradient, and the state after `apply`.
         self.gradients: dict[Tensor, Tensor] = {}
@@ -105,6 +102,9 @@ class Steps:
     @staticmethod
     def check_parameter(name: str, param: Tensor, group: dict[str, Any]) -> None:
         raise NotImplementedError
+
+    def branch_off(self) -> None:
+        """Comes before any rule's `apply`. What this rule runs on another stream need wait for nothing later."""
 
     def apply(self, finite: Tensor, factor: Tensor | None) -> None:
         """Step on the gradients times the scalar `factor`. All stays as it is if the bool scalar `finite` is False."""

@@ -31,7 +31,7 @@ class TableSteps(Steps):
         for table in tables:
             if table.is_staged:
                 staged.setdefault(table.device, []).append(table)
-        self.staged, self.waits = [_StagedTables(*each) for each in staged.items()], bool(staged)
+        self.staged = [_StagedTables(*each) for each in staged.items()]
 
     @staticmethod
     def check_settings(group: dict[str, Any]) -> None:
@@ -48,6 +48,10 @@ class TableSteps(Steps):
             )
         check.tensor(name, param, (..., "width"))
         sharded.check_layout(name, param)
+
+    def branch_off(self) -> None:
+        for tables in self.staged:
+            tables.aside.catch_up()
 
     def apply(self, finite: Tensor, factor: Tensor | None) -> None:
         for table in self.tables:
@@ -68,7 +72,6 @@ class _StagedTables:
             self.spare = take_scratch(device, 2 ** max(table.scratch for table in tables).bit_length())
 
     def apply(self, finite: Tensor, factor: Tensor | None) -> None:
-        """The host has read `finite`, so both scalars are ready for any stream."""
         self.spare.clear()
         with self.aside.completed():
             for table in self.tables:
@@ -112,10 +115,9 @@ class _Table:
         if self.listed is None:
             settle_momentum(self.state)
             dense_update(self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard, factor)
-        else:
-            sparse_update(self.weight, self.listed, self.lazy, self.rule, finite, shard, room)
-        # A host table's step is applied only if it is finite, and asking again would wait for its rows.
-        self.state["step"] += 1 if self.is_staged else finite
+            self.state["step"] += finite
+        elif sparse_update(self.weight, self.listed, self.lazy, self.rule, finite, shard, room):
+            self.state["step"] += 1
 
 
 def settle_momentum(state: dict[str, Tensor]) -> None:

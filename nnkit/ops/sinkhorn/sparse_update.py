@@ -92,11 +92,11 @@ def sparse_update(
     finite: Tensor,
     shard: RowShard | None,
     room: Tensor | None,
-) -> None:
-    """One step in place, unless the bool scalar `finite` is False. It overwrites `listed`, and waits for the GPU."""
+) -> bool:
+    """One step in place if the bool scalar `finite`, which it waits for and returns. It overwrites `listed`."""
     backend, (rows, width), eps = _select(weight, state), weight.shape, float(rule.eps)
     if backend == "eager" and not finite:
-        return
+        return False
     (buffer, row_decay, row_norm), (touched, direction, norms, may_coast) = state, listed
     table_rows, total = shard or RowShard(max(rows, 1), lambda sums: sums)
     beta, sure, sure_sums = float(rule.momentum), norms.surely_live(rows, rule.tau), None
@@ -124,7 +124,7 @@ def sparse_update(
     coasting, least_coasting = Coasting(backend, buffer, room), (least / ahead).clamp(min=_lost(row_norm))
     if not finite:
         row_norm.index_copy_(0, touched, touched_norm)
-        return
+        return False
 
     for piece in may_coast:
         ids = piece.to(row_norm.device)
@@ -148,3 +148,4 @@ def sparse_update(
             is_still.index_fill_(0, moved.to(is_still.device), False)
         for still in rows_above(is_still, False):
             descend_rows(backend, buffer, row_decay.new_zeros(len(still)), *descent, still, still)
+    return True
