@@ -254,3 +254,21 @@ def scenario_ddp_may_ignore_or_not_use_parameters(folder):
     assert model.unused.weight not in optimizer.state
     for param in model.shared.parameters():
         assert_same_on_all_ranks(param)
+
+
+def scenario_replicas_of_a_host_table_step_together(folder):
+    tables, ids = [], torch.arange(9, device=device_type())
+    for storage in ("host", "device"):
+        torch.manual_seed(0)
+        layer = nnkit.Engram(4, 20, heads=1, row_width=6, sparse=True, storage=storage).to(ids.device)
+        overrides = {"embed": {"steps": 3}}
+        optimizer = nnkit.HybridOptimizer(layer, 0.1, overrides=overrides, group=dist.group.WORLD)
+        for step, scale in enumerate((1.0, torch.inf if dist.get_rank() == 0 else 1.0, 1.0)):
+            with nnkit.use_backend("triton"):
+                (layer.embed(ids + 5 * step).sin().sum() * scale).backward()
+                optimizer.step()
+            optimizer.zero_grad()
+        assert optimizer.skipped_steps == 1
+        tables.append(layer.embed.weight.detach().to(ids.device))
+    assert_close(*tables, 0)
+    assert_same_on_all_ranks(tables[0])

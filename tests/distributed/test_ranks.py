@@ -22,6 +22,7 @@ ON_ONE_CARD = [
     *(f"muon_matches_one_process-{case}" for case in ("group", "ddp", "rows", "offloaded")),
     "rounding_noise_does_not_depend_on_the_ranks-rows",
     "the_collectives_work_on_any_group",
+    "replicas_of_a_host_table_step_together",
     *(f"one_ranks_overflow_is_skipped_by_all-{case}" for case in ("ddp", "by_hand")),
     *(f"a_step_on_real_gradients_matches-{case}" for case in ("ddp", "fully_shard", "expert_parallel", "offloaded")),
 ]
