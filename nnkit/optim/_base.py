@@ -1,5 +1,6 @@
 """What nnkit's optimizers share: a step that updates every parameter or none, and state that loads as it was saved."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -21,7 +22,7 @@ from nnkit.optim._table_steps import TableSteps, settle_momentum
 from nnkit.optim._teams import Team, joint_norm, mesh_teams, together
 from nnkit.optim.clip import norm_in_float32
 
-# Tables come last. Sparse ones make the host wait, and meanwhile the device has the other rules' work.
+# Tables come last. The host waits for sparse ones, and meanwhile the device has the other rules' work.
 RULES: dict[str, type[Steps]] = {"muon": MatrixSteps, "adamw": AdamWSteps, "sinkhorn": TableSteps}
 
 
@@ -88,21 +89,27 @@ class Optimizer(torch.optim.Optimizer):
                 entries, prepared = self._prepare()
             if not entries:
                 return
-            values = {param: value for steps in prepared for param, value in steps.gradients.items()}
-            if isinstance(overflow := getattr(self, "found_inf", None), Tensor):
-                # It travels in the norm, as other ranks' scalers may have seen none.
-                values[overflow] = torch.zeros_like(overflow).masked_fill_(overflow != 0, math.inf)
-            finite, factor = self._judge(joint_norm(teams, values, self._norm_order, norm_in_float32))
-            self._skips.record(finite)
-            # Only if the CPU steps a parameter does the host know. Otherwise the device skips the step.
-            if not any(values[entry.param].is_cpu for entry in entries) or finite:
-                for steps in prepared:
-                    steps.branch_off()
-                for steps in prepared:
-                    steps.apply(finite, factor)
-                states = {param: state for steps in prepared for param, state in steps.states.items()}
-                self.state.update((entry.param, states[entry.param]) for entry in entries)
-            self._finish(finite)
+            with contextlib.ExitStack() as stack:
+                for context in (context for steps in prepared for context in steps.surrounding()):
+                    stack.enter_context(context)
+                self._apply(teams, entries, prepared)
+
+    def _apply(self, teams: list[Team], entries: list[Entry], prepared: list[Steps]) -> None:
+        values = {param: value for steps in prepared for param, value in steps.gradients.items()}
+        if isinstance(overflow := getattr(self, "found_inf", None), Tensor):
+            # It travels in the norm, as other ranks' scalers may have seen none.
+            values[overflow] = torch.zeros_like(overflow).masked_fill_(overflow != 0, math.inf)
+        finite, factor = self._judge(joint_norm(teams, values, self._norm_order, norm_in_float32))
+        self._skips.record(finite)
+        # Only if the CPU steps a parameter does the host know. Otherwise the device skips the step.
+        if not any(values[entry.param].is_cpu for entry in entries) or finite:
+            for steps in prepared:
+                steps.branch_off()
+            for steps in prepared:
+                steps.apply(finite, factor)
+            states = {param: state for steps in prepared for param, state in steps.states.items()}
+            self.state.update((entry.param, states[entry.param]) for entry in entries)
+        self._finish(finite)
 
     def _check(self) -> None:
         for group in self.param_groups:

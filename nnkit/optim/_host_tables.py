@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -79,12 +78,6 @@ class Aside:
     def entered(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
 
-    @contextlib.contextmanager
-    def completed(self) -> Iterator[None]:
-        """What the block starts has ended when it does, so the CPU may read and free what that touched."""
-        try:
-            with self.entered():
-                yield
-        finally:
-            if self.stream is not None:
-                self.stream.synchronize()
+    def wait(self) -> None:
+        if self.stream is not None:
+            self.stream.synchronize()

@@ -1,5 +1,6 @@
 """What an update rule gives an optimizer, and what the rules share."""
 
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -102,6 +103,10 @@ class Steps:
     @staticmethod
     def check_parameter(name: str, param: Tensor, group: dict[str, Any]) -> None:
         raise NotImplementedError
+
+    def surrounding(self) -> list[AbstractContextManager[None]]:
+        """Entered once the step can no longer be called off, and left when all of it has been launched."""
+        return []
 
     def branch_off(self) -> None:
         """Comes before any rule's `apply`. What this rule runs on another stream need wait for nothing later."""

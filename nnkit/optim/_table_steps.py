@@ -1,5 +1,7 @@
 """The Sinkhorn rule's part in a step."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,13 +12,15 @@ from nnkit._shards import first_row, is_distributed, local_part, rows_like
 from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES
 from nnkit.functional.sinkhorn.update import Rule, check_rule, check_update_tensors
 from nnkit.ops.engram.sparse_rows import has_sparse_rows
-from nnkit.ops.sinkhorn.coasting import room_needed
 from nnkit.ops.sinkhorn.sparse_update import LazyMomentum, StepRows, sparse_scratch, sparse_update
 from nnkit.ops.sinkhorn.update import GradNorms, dense_scratch, dense_update
 from nnkit.optim import _sharded as sharded
 from nnkit.optim._host_tables import Aside, pinnable, sent_to, staging_device
 from nnkit.optim._replicas import Replicas
 from nnkit.optim._steps import LAZY_FIELDS, Entry, Steps, check_rounding, dense, take_scratch
+
+# For the momentum of all host tables that a GPU steps.
+_MOST_STAGED_BYTES = 2**30
 
 
 class TableSteps(Steps):
@@ -49,33 +53,54 @@ class TableSteps(Steps):
         check.tensor(name, param, (..., "width"))
         sharded.check_layout(name, param)
 
+    def surrounding(self) -> list[contextlib.AbstractContextManager[None]]:
+        return [tables.running() for tables in self.staged]
+
     def branch_off(self) -> None:
         for tables in self.staged:
             tables.aside.catch_up()
 
     def apply(self, finite: Tensor, factor: Tensor | None) -> None:
-        for table in self.tables:
-            table.apply(finite, factor)
         for tables in self.staged:
             tables.apply(finite, factor)
+        for table in self.tables:
+            table.state["step"] += table.apply(finite, factor)
 
 
 class _StagedTables:
     """The host tables that one GPU steps, in turn. They hold their memory while the other rules take theirs."""
 
     def __init__(self, device: torch.device, tables: list["_Table"]) -> None:
-        rooms = [room_needed(table.buffer, table.listed.may_coast) for table in tables if table.listed]
-        self.tables, self.room = tables, torch.empty(max(rooms), dtype=torch.uint8, device=device)
-        self.aside = Aside(device)
+        self.tables, self.aside, room = tables, Aside(device), _MOST_STAGED_BYTES
+        self.coasting = [table.listed.coasting for table in tables if table.listed]
+        for rows in self.coasting:
+            room -= rows.make_room(room)
         with self.aside.entered():
             # A stream keeps its blocks to itself, so a size that crept up would leave one behind at each step.
             self.spare = take_scratch(device, 2 ** max(table.scratch for table in tables).bit_length())
+        self.finite: Tensor | None = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The momentum sets out before the norm is known. Afterwards the CPU may read and free all that was touched."""
+        try:
+            self.aside.catch_up()
+            with self.aside.entered():
+                for rows in self.coasting:
+                    rows.stage()
+            yield
+        finally:
+            self.aside.wait()
+            with self.aside.entered():
+                if self.finite is not None and self.finite:
+                    for table in self.tables:
+                        table.state["step"] += 1
 
     def apply(self, finite: Tensor, factor: Tensor | None) -> None:
         self.spare.clear()
-        with self.aside.completed():
+        with self.aside.entered():
             for table in self.tables:
-                table.apply(finite, factor, self.room)
+                self.finite = table.apply(finite, factor)
 
 
 class _Table:
@@ -95,7 +120,8 @@ class _Table:
         if has_sparse_rows(grad):
             self.lazy = _lazy_momentum(self.state, param, is_new, self.device)
             grad = sent_to(self.device, grad) if self.is_staged else grad
-            self.listed = StepRows.of(grad, self.weight, self.lazy, self.is_staged)
+            share = self.rule.tau / max(len(param), 1)
+            self.listed = StepRows.of(grad, self.weight, self.lazy, share, self.is_staged)
             self.norms = self.listed.norms
             self.scratch = sparse_scratch(self.weight, self.listed, self.lazy, self.rule)
         else:
@@ -106,7 +132,8 @@ class _Table:
             self.norms = GradNorms.of(self.grad)
             self.scratch = dense_scratch(self.weight, self.grad, self.buffer, self.rule)
 
-    def apply(self, finite: Tensor, factor: Tensor | None, room: Tensor | None = None) -> None:
+    def apply(self, finite: Tensor, factor: Tensor | None) -> Tensor:
+        """Returns `finite`, on the device of the step."""
         finite, shard = finite.to(self.device), sharded.row_shard(self.param)
         if factor is not None:
             factor = factor.to(self.norms.total)
@@ -115,9 +142,9 @@ class _Table:
         if self.listed is None:
             settle_momentum(self.state)
             dense_update(self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard, factor)
-            self.state["step"] += finite
-        elif sparse_update(self.weight, self.listed, self.lazy, self.rule, finite, shard, room):
-            self.state["step"] += 1
+        else:
+            sparse_update(self.weight, self.listed, self.lazy, self.rule, finite, shard)
+        return finite
 
 
 def settle_momentum(state: dict[str, Tensor]) -> None:

@@ -64,10 +64,10 @@ def staged(monkeypatch):
     return copies
 
 
-@pytest.fixture
-def little_room(monkeypatch):
-    for name, size in {"SCAN": 25, "_PIECE": 8, "_MOST_STAGED_BYTES": 250}.items():
-        monkeypatch.setattr(coasting, name, size)
+def set_limits(monkeypatch, scan, piece, room):
+    monkeypatch.setattr(coasting, "SCAN", scan)
+    monkeypatch.setattr(coasting, "_PIECE", piece)
+    monkeypatch.setattr("nnkit.optim._table_steps._MOST_STAGED_BYTES", room)
 
 
 @pytest.mark.parametrize(
@@ -87,11 +87,12 @@ def test_it_gets_the_bits_of_a_device_table(settings, staged, device):
     assert len(staged) == 2
 
 
-def test_rows_beyond_the_room_are_read_in_place(staged, little_room, device, poisoned_allocations):
+def test_rows_beyond_the_room_are_read_in_place(staged, device, monkeypatch, poisoned_allocations):
+    set_limits(monkeypatch, scan=25, piece=8, room=5 * 24)
     runs = [Run(storage, device, weight_decay=0.1) for storage in ("host", "device")]
     for run in runs:
         run.train([0], count=40).train([1])
-    assert len(staged) == 2 and sum(map(len, staged)) <= 250 // 24
+    assert [len(ids) for ids in staged] == [5]
     torch.testing.assert_close(*(run.held() for run in runs))
 
 
@@ -177,8 +178,7 @@ def test_a_step_that_runs_out_of_gpu_memory_can_be_retried(device):
 
 @pytest.mark.gpu
 def test_gpu_memory_does_not_grow_with_the_live_rows(device, monkeypatch):
-    for name, size in {"SCAN": 2**15, "_PIECE": 2**14, "_MOST_STAGED_BYTES": 2**20}.items():
-        monkeypatch.setattr(coasting, name, size)
+    set_limits(monkeypatch, scan=2**15, piece=2**14, room=2**19)
     runs, peaks = [Run(storage, device, rows=2**19, width=16, momentum=0.95) for storage in ("host", "device")], []
     for seed, count in enumerate((2**16, 2**21)):
         runs[1].train([seed], count=count).train([2])

@@ -75,11 +75,11 @@ def _sparse_lookup(table: Tensor, rows: Tensor) -> Tensor:
     return _Lookup.apply(table, rows, True)
 
 
-def list_rows(values: Tensor, rows: Tensor, num_rows: int) -> Tensor:
+def list_rows(values: Tensor, rows: Tensor, num_rows: int, copy_ids: bool = True) -> Tensor:
     """The sparse gradient of a table of `num_rows`, from that of its looked-up `rows`."""
     # The gradient outlives the caller's ids. On a CPU, torch adds bfloat16 ones only if they are contiguous,
     # and float16 ones not at all.
-    indices, values = rows.to(values.device, torch.int64, copy=True).unsqueeze(0), values.contiguous()
+    indices, values = rows.to(values.device, torch.int64, copy=copy_ids).unsqueeze(0), values.contiguous()
     if values.is_cpu and values.dtype == torch.float16:
         values = values.float()
     return sparse_tensor(indices, values, (num_rows, values.shape[1]), coalesced=False)

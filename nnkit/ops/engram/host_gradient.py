@@ -33,7 +33,7 @@ def _stand_in(table: Tensor, count: int, sparse: bool, transit: _Transit) -> tup
 def _receive(grad: Tensor, sparse: bool, transit: _Transit, num_rows: int) -> Tensor:
     done, ids, _ = transit.pop()
     done.synchronize()
-    return eager.list_rows(grad, ids, num_rows) if sparse else eager.sum_into_rows(grad, ids.long(), num_rows)
+    return eager.list_rows(grad, ids, num_rows, copy_ids=False) if sparse else eager.sum_into_rows(grad, ids, num_rows)
 
 
 def _host_lookup(stand_in: Tensor, rows: Tensor, fetched: list[Tensor], transit: _Transit) -> Tensor:
@@ -41,7 +41,8 @@ def _host_lookup(stand_in: Tensor, rows: Tensor, fetched: list[Tensor], transit:
 
 
 def _send(grad: Tensor, rows: Tensor, transit: _Transit) -> Tensor:
-    sources, stream = (grad.reshape(-1, grad.shape[-1]).contiguous(), rows.reshape(-1)), side_stream(grad.device)
+    sources = (grad.reshape(-1, grad.shape[-1]).contiguous(), rows.reshape(-1).long().contiguous())
+    stream = side_stream(grad.device)
     values, ids = (torch.empty(each.shape, dtype=each.dtype, device="cpu", pin_memory=True) for each in sources)
     stream.wait_stream(torch.cuda.current_stream(grad.device))
     with torch.cuda.stream(stream):

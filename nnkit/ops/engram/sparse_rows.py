@@ -1,5 +1,6 @@
 """Sparse gradients that list whole rows, as those of Engram and `nn.Embedding` do."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,10 @@ def check_sparse_rows(grad: Tensor) -> None:
     """torch builds sparse tensors without looking at their indices."""
     if sparse_count(grad) > MAX_ROWS:
         raise ValueError(f"grad: expected at most 2³¹ listed rows, got {sparse_count(grad)}")
-    checked_ids("grad", sparse_indices(grad), grad.shape[0])
+    ids = sparse_indices(grad)
+    # NumPy looks in one pass and wakes no threads, which would spin beside the one that launches kernels.
+    if not ids.is_cpu or ids.numpy().view(np.uint64).max(initial=0) >= len(grad):
+        checked_ids("grad", ids, len(grad))
 
 
 def merge_rows(backend: str, grad: Tensor) -> tuple[Tensor, Tensor]:

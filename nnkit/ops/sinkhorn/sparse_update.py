@@ -19,7 +19,7 @@ from nnkit.functional.sinkhorn import listed_rows as eager
 from nnkit.functional.sinkhorn.step import next_col_scale
 from nnkit.functional.sinkhorn.update import Rule, rate_on
 from nnkit.ops.engram.sparse_rows import merge_rows
-from nnkit.ops.sinkhorn.coasting import SCAN, Coasting, in_pieces, rows_above
+from nnkit.ops.sinkhorn.coasting import SCAN, Coasting, marked_rows
 from nnkit.ops.sinkhorn.update import (
     GradNorms,
     RowShard,
@@ -30,6 +30,9 @@ from nnkit.ops.sinkhorn.update import (
     pass_scratch,
     select_update,
 )
+
+# Far more than a sum of norms is rounded by.
+_SUM_MARGIN = 1e-3
 
 
 class LazyMomentum(NamedTuple):
@@ -50,19 +53,23 @@ class LazyMomentum(NamedTuple):
 
 
 class StepRows(NamedTuple):
-    """The rows that a step may move: the `touched` ones with their summed gradient, and those that `may_coast`."""
+    """The rows that a step may move: the `touched` ones with their summed gradient, and the `coasting` others."""
 
     touched: Tensor
     grad: Tensor
     norms: GradNorms
-    may_coast: list[Tensor]
+    coasting: Coasting
 
     @classmethod
-    def of(cls, grad: Tensor, weight: Tensor, state: LazyMomentum, staged: bool) -> "StepRows":
-        """This changes nothing, and waits for the device."""
-        may_coast = in_pieces(rows_above(state.row_norm, _lost(state.row_norm)), staged)
-        touched, sums = merge_rows(_select(weight, state), grad)
-        return cls(touched, sums.to(state.row_decay.dtype), GradNorms.of(sums), may_coast)
+    def of(cls, grad: Tensor, weight: Tensor, state: LazyMomentum, share: float, is_staged: bool) -> "StepRows":
+        """The mask's bound is `share` of the sum of all rows' norms. This changes nothing, and waits for the device."""
+        backend, row_norm = _select(weight, state), state.row_norm
+        touched, sums = merge_rows(backend, grad)
+        # The bound depends on the clipping, but the rows without a gradient already give one from below.
+        untouched = row_norm.sum() * (1 - _SUM_MARGIN) - row_norm[touched].sum()
+        may_coast = (row_norm > (untouched * share).clamp(min=_lost(row_norm))).index_fill_(0, touched, False)
+        coasting = Coasting(backend, state.buffer, may_coast, is_staged)
+        return cls(touched, sums.to(row_norm.dtype), GradNorms.of(sums), coasting)
 
 
 def _select(weight: Tensor, state: LazyMomentum) -> str:
@@ -76,32 +83,25 @@ def _lost(row_norm: Tensor) -> float:
 
 
 def sparse_scratch(weight: Tensor, listed: StepRows, state: LazyMomentum, rule: Rule) -> int:
-    """A bound on the bytes that `sparse_update` takes, besides its `room`."""
-    # The first piece stays, while the others come and go.
-    rows = len(listed.touched) + sum(map(len, listed.may_coast[:2]))
+    """A bound on the bytes that `sparse_update` takes."""
+    rows = len(listed.touched) + listed.coasting.most_at_once
     still, mask = (min(len(weight), SCAN), len(weight)) if rule.weight_decay else (0, 0)
     copies = 0 if state.buffer.is_contiguous() else state.buffer.nbytes
     return copies + mask + pass_scratch(_select(weight, state), weight, rows + still, rule)
 
 
 def sparse_update(
-    weight: Tensor,
-    listed: StepRows,
-    state: LazyMomentum,
-    rule: Rule,
-    finite: Tensor,
-    shard: RowShard | None,
-    room: Tensor | None,
-) -> bool:
-    """One step in place if the bool scalar `finite`, which it waits for and returns. It overwrites `listed`."""
+    weight: Tensor, listed: StepRows, state: LazyMomentum, rule: Rule, finite: Tensor, shard: RowShard | None
+) -> None:
+    """One step in place, unless the bool scalar `finite` is False. It overwrites `listed`."""
     backend, (rows, width), eps = _select(weight, state), weight.shape, float(rule.eps)
     if backend == "eager" and not finite:
-        return False
-    (buffer, row_decay, row_norm), (touched, direction, norms, may_coast) = state, listed
+        return
+    (buffer, row_decay, row_norm), (touched, direction, norms, coasting) = state, listed
     table_rows, total = shard or RowShard(max(rows, 1), lambda sums: sums)
     beta, sure, sure_sums = float(rule.momentum), norms.surely_live(rows, rule.tau), None
 
-    # The kernels go ahead without the host's knowing `finite`, up to where it must wait anyway.
+    # The kernels go ahead without the host's knowing `finite`.
     decay = beta if backend == "eager" else torch.full_like(sure, beta).where(finite, 1.0)
     row_decay.mul_(decay)
     if backend == "eager":
@@ -120,32 +120,23 @@ def sparse_update(
         touched_scale = (direction_norm > least).to(row_decay.dtype)
     else:
         col_sumsq, touched_scale = first_round(backend, direction, direction_norm, least, sure, sure_sums, eps)
-    col_scale = row_decay.new_ones(width)
-    coasting, least_coasting = Coasting(backend, buffer, room), (least / ahead).clamp(min=_lost(row_norm))
-    if not finite:
-        row_norm.index_copy_(0, touched, touched_norm)
-        return False
-
-    for piece in may_coast:
-        ids = piece.to(row_norm.device)
-        ids = ids[row_norm[ids] > least_coasting]
-        coasting.add(ids, row_decay[ids].mul_(ahead), piece.device)
+    col_scale, least_coasting = row_decay.new_ones(width), (least / ahead).clamp(min=_lost(row_norm))
+    coasting.begin(lambda ids: row_decay[ids].mul_(ahead).mul_(row_norm[ids] > least_coasting))
     for done in range(rule.steps // 2):
         if done:
             col_sumsq, touched_scale = balance_rows(backend, direction, touched_scale, col_scale, eps, None)
         coasting.balance(col_scale, eps, col_sumsq)
         col_scale = next_col_scale(col_scale, total(col_sumsq), eps)
-    row_decay.index_fill_(0, touched, 1)
-    row_norm.index_copy_(0, touched, momentum_norm)
 
-    rate, alpha = rate_on(row_decay.device, rule.lr, row_decay.dtype), rule.gamma * math.sqrt(width)
+    rate, alpha = rate_on(row_decay.device, rule.lr, row_decay.dtype) * finite, rule.gamma * math.sqrt(width)
     descent = (col_scale, eps, alpha, weight, rate, float(rule.weight_decay), rule.rounding_seed)
     descend_rows(backend, direction, touched_scale, *descent, None, touched)
     coasting.descend(*descent)
+    row_decay.index_copy_(0, touched, row_decay[touched].masked_fill_(finite, 1))
+    row_norm.index_copy_(0, touched, momentum_norm.where(finite, touched_norm))
     if rule.weight_decay:
         is_still = row_decay.new_ones(rows, dtype=torch.bool)
         for moved in (touched, *(piece.ids for piece in coasting.pieces)):
             is_still.index_fill_(0, moved.to(is_still.device), False)
-        for still in rows_above(is_still, False):
+        for still in marked_rows(is_still):
             descend_rows(backend, buffer, row_decay.new_zeros(len(still)), *descent, still, still)
-    return True
