@@ -22,9 +22,9 @@ ON_ONE_CARD = [
     *(f"muon_matches_one_process-{case}" for case in ("group", "ddp", "rows", "offloaded")),
     "rounding_noise_does_not_depend_on_the_ranks-rows",
     "the_collectives_work_on_any_group",
-    "replicas_of_a_host_table_step_together",
     *(f"one_ranks_overflow_is_skipped_by_all-{case}" for case in ("ddp", "by_hand")),
     *(f"a_step_on_real_gradients_matches-{case}" for case in ("ddp", "fully_shard", "expert_parallel", "offloaded")),
+    "replicas_of_a_host_table_step_together",
 ]
 # NCCL refuses two ranks on one card.
 RANKS_ON_ONE_CARD = {"gloo": 2, "nccl": 1}

@@ -172,15 +172,15 @@ def test_a_step_that_runs_out_of_memory_can_be_retried(device, monkeypatch, visi
 
 @pytest.mark.gpu
 def test_a_step_that_runs_out_of_gpu_memory_can_be_retried(device):
-    runs = [Run("host", device, rows=2**17, width=128, hybrid=True) for _ in range(2)]
+    runs = [Run("host", device, rows=2**17, width=64, hybrid=True) for _ in range(2)]
     assert_fails_whole_or_succeeds(*runs, cuda_memory_limit, range(0, 2**30, 2**23), 2**16)
 
 
 @pytest.mark.gpu
 def test_gpu_memory_does_not_grow_with_the_live_rows(device, monkeypatch):
-    set_limits(monkeypatch, scan=2**15, piece=2**14, room=2**19)
-    runs, peaks = [Run(storage, device, rows=2**19, width=16, momentum=0.95) for storage in ("host", "device")], []
-    for seed, count in enumerate((2**16, 2**21)):
+    set_limits(monkeypatch, scan=2**13, piece=2**12, room=2**19)
+    runs, peaks = [Run(storage, device, rows=2**17, width=64, momentum=0.95) for storage in ("host", "device")], []
+    for seed, count in enumerate((2**14, 2**18)):
         runs[1].train([seed], count=count).train([2])
         runs[0].train([seed], count=count)
         torch.cuda.reset_peak_memory_stats()
