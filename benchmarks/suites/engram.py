@@ -119,7 +119,7 @@ def _preset_step(workload: Workload, device: torch.device, host: bool, prefetch:
     if host:
         # Without kernels, the CPU steps the host tables.
         facts["cpu_optimizer_us"] = _optimizer_us(trainer.optimizer, train, device, "eager", 3)
-    return Step(train, **facts)
+    return Step(train, (), **facts)
 
 
 def _optimizer_us(optimizer: Any, train: Call, device: torch.device, backend: str, repeats: int) -> int:
