@@ -1,5 +1,6 @@
 """What nnkit's optimizers share: a step that updates every parameter or none, and state that loads as it was saved."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -16,14 +17,13 @@ from nnkit.optim._adamw_steps import AdamWSteps
 from nnkit.optim._matrix_steps import MatrixSteps
 from nnkit.optim._replicas import Replicas
 from nnkit.optim._skips import Skips
-from nnkit.optim._steps import Entry, Steps, rule_of
+from nnkit.optim._steps import LAZY_FIELDS, Entry, Steps, rule_of, take_scratch
 from nnkit.optim._table_steps import TableSteps, settle_momentum
 from nnkit.optim._teams import Team, joint_norm, mesh_teams, together
 from nnkit.optim.clip import norm_in_float32
 
-RULES: dict[str, type[Steps]] = {"muon": MatrixSteps, "sinkhorn": TableSteps, "adamw": AdamWSteps}
-# On an accelerator, tensors of up to 1 MiB come from a pool of their own.
-_SMALL_POOL = (2**20,) * 8
+# Tables come last. The host waits for sparse ones, and meanwhile the device has the other rules' work.
+RULES: dict[str, type[Steps]] = {"muon": MatrixSteps, "adamw": AdamWSteps, "sinkhorn": TableSteps}
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -89,18 +89,27 @@ class Optimizer(torch.optim.Optimizer):
                 entries, prepared = self._prepare()
             if not entries:
                 return
-            values = {param: value for steps in prepared for param, value in steps.gradients.items()}
-            if isinstance(overflow := getattr(self, "found_inf", None), Tensor):
-                # It travels in the norm, as other ranks' scalers may have seen none.
-                values[overflow] = torch.zeros_like(overflow).masked_fill_(overflow != 0, math.inf)
-            finite, factor = self._judge(joint_norm(teams, values, self._norm_order, norm_in_float32))
-            self._skips.record(finite)
-            # Only with a parameter on the CPU does the host know. Otherwise the device skips the step.
-            if not any(entry.param.is_cpu for entry in entries) or finite:
-                for steps in prepared:
-                    steps.apply(finite, factor)
-                    self.state.update(steps.states)
-            self._finish(finite)
+            with contextlib.ExitStack() as stack:
+                for context in (context for steps in prepared for context in steps.surrounding()):
+                    stack.enter_context(context)
+                self._apply(teams, entries, prepared)
+
+    def _apply(self, teams: list[Team], entries: list[Entry], prepared: list[Steps]) -> None:
+        values = {param: value for steps in prepared for param, value in steps.gradients.items()}
+        if isinstance(overflow := getattr(self, "found_inf", None), Tensor):
+            # It travels in the norm, as other ranks' scalers may have seen none.
+            values[overflow] = torch.zeros_like(overflow).masked_fill_(overflow != 0, math.inf)
+        finite, factor = self._judge(joint_norm(teams, values, self._norm_order, norm_in_float32))
+        self._skips.record(finite)
+        # Only if the CPU steps a parameter does the host know. Otherwise the device skips the step.
+        if not any(values[entry.param].is_cpu for entry in entries) or finite:
+            for steps in prepared:
+                steps.branch_off()
+            for steps in prepared:
+                steps.apply(finite, factor)
+            states = {param: state for steps in prepared for param, state in steps.states.items()}
+            self.state.update((entry.param, states[entry.param]) for entry in entries)
+        self._finish(finite)
 
     def _check(self) -> None:
         for group in self.param_groups:
@@ -147,6 +156,7 @@ class Optimizer(torch.optim.Optimizer):
                 settle_momentum(state)
 
         def pack_groups(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+            saved["state"] = {key: saved_format.saved_state(state) for key, state in saved["state"].items()}
             saved["param_groups"] = [saved_format.saved_group(group, saved["state"]) for group in saved["param_groups"]]
 
         with self.register_state_dict_post_hook(pack_groups, prepend=True):
@@ -186,14 +196,15 @@ def check_group(group: dict[str, Any]) -> None:
 
 def _beside(param: Tensor, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """The state on the parameter's device. A model may have moved, and Lightning moves a host table's state."""
-    if is_distributed(param) or all(each.device == param.device for each in state.values()):
+    # The lazy fields go where the step runs.
+    away = [name for name, each in state.items() if each.device != param.device and name not in LAZY_FIELDS]
+    if is_distributed(param) or not away:
         return state
-    return {name: each.to(param.device) for name, each in state.items()}
+    return state | {name: state[name].to(param.device) for name in away}
 
 
 def _reserve_scratch(prepared: list[Steps]) -> None:
     """Take the most memory that any update needs, and free it. torch's allocator then has it at hand."""
     needs = [need for steps in prepared for need in steps.scratch]
     for device in {device for device, _ in needs}:
-        most = max(size for own, size in needs if own == device)
-        _ = [torch.empty(size, dtype=torch.uint8, device=device) for size in (most, *_SMALL_POOL)]
+        take_scratch(device, max(size for own, size in needs if own == device))

@@ -1,7 +1,10 @@
 """The Sinkhorn rule's part in a step."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nnkit import _checks as check
@@ -12,17 +15,27 @@ from nnkit.ops.engram.sparse_rows import has_sparse_rows
 from nnkit.ops.sinkhorn.sparse_update import LazyMomentum, StepRows, sparse_scratch, sparse_update
 from nnkit.ops.sinkhorn.update import GradNorms, dense_scratch, dense_update
 from nnkit.optim import _sharded as sharded
+from nnkit.optim._host_tables import Aside, pinnable, sent_to, staging_device
 from nnkit.optim._replicas import Replicas
-from nnkit.optim._steps import Entry, Steps, check_rounding, dense
+from nnkit.optim._steps import LAZY_FIELDS, Entry, Steps, check_rounding, dense, take_scratch
+
+# For the momentum of all host tables that a GPU steps.
+_MOST_STAGED_BYTES = 2**30
 
 
 class TableSteps(Steps):
     def __init__(self, entries: list[Entry], replicas: Replicas) -> None:
         super().__init__(entries, replicas)
-        self.tables = [_Table(entry) for entry in entries]
-        self.gradients = {table.param: table.norms.rows for table in self.tables}
-        self.states = {table.param: table.state for table in self.tables}
-        self.scratch = [(table.weight.device, table.scratch) for table in self.tables]
+        tables = [_Table(entry) for entry in entries]
+        self.gradients = {table.param: table.norms.rows for table in tables}
+        self.states = {table.param: table.state for table in tables}
+        self.tables = [table for table in tables if not table.is_staged]
+        self.scratch = [(table.device, table.scratch) for table in self.tables]
+        staged: dict[torch.device, list[_Table]] = {}
+        for table in tables:
+            if table.is_staged:
+                staged.setdefault(table.device, []).append(table)
+        self.staged = [_StagedTables(*each) for each in staged.items()]
 
     @staticmethod
     def check_settings(group: dict[str, Any]) -> None:
@@ -40,9 +53,54 @@ class TableSteps(Steps):
         check.tensor(name, param, (..., "width"))
         sharded.check_layout(name, param)
 
+    def surrounding(self) -> list[contextlib.AbstractContextManager[None]]:
+        return [tables.running() for tables in self.staged]
+
+    def branch_off(self) -> None:
+        for tables in self.staged:
+            tables.aside.catch_up()
+
     def apply(self, finite: Tensor, factor: Tensor | None) -> None:
+        for tables in self.staged:
+            tables.apply(finite, factor)
         for table in self.tables:
-            table.apply(finite, factor)
+            table.state["step"] += table.apply(finite, factor)
+
+
+class _StagedTables:
+    """The host tables that one GPU steps, in turn. They hold their memory while the other rules take theirs."""
+
+    def __init__(self, device: torch.device, tables: list["_Table"]) -> None:
+        self.tables, self.aside, room = tables, Aside(device), _MOST_STAGED_BYTES
+        self.coasting = [table.listed.coasting for table in tables if table.listed]
+        for rows in self.coasting:
+            room -= rows.make_room(room)
+        with self.aside.entered():
+            # A stream keeps its blocks to itself, so a size that crept up would leave one behind at each step.
+            self.spare = take_scratch(device, 2 ** max(table.scratch for table in tables).bit_length())
+        self.finite: Tensor | None = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The momentum sets out before the norm is known. Afterwards the CPU may read and free all that was touched."""
+        try:
+            self.aside.catch_up()
+            with self.aside.entered():
+                for rows in self.coasting:
+                    rows.stage()
+            yield
+        finally:
+            self.aside.wait()
+            with self.aside.entered():
+                if self.finite is not None and self.finite:
+                    for table in self.tables:
+                        table.state["step"] += 1
+
+    def apply(self, finite: Tensor, factor: Tensor | None) -> None:
+        self.spare.clear()
+        with self.aside.entered():
+            for table in self.tables:
+                self.finite = table.apply(finite, factor)
 
 
 class _Table:
@@ -51,13 +109,19 @@ class _Table:
         self.param, self.weight, self.state = param, local_part(param), entry.working_state()
         self.buffer = local_part(self.state["momentum_buffer"])
         check_update_tensors(self.weight, self.weight, self.buffer, None)
-        rounding_seed = entry.rounding_seed(self.state["step"], first_row(param))
-        self.rule = Rule.of(entry.group, rounding_seed)._replace(lr=entry.rate)
+        if has_sparse_rows(grad) and not is_distributed(param):
+            self.buffer = self.state["momentum_buffer"] = pinnable(self.buffer, param)
+        staging = staging_device("sinkhorn_update", param, self.buffer)
+        self.device, self.is_staged = staging or self.weight.device, staging is not None
+        seed = entry.rounding_seed(self.state["step"], first_row(param))
+        self.rule = Rule.of(entry.group, None if seed is None else seed.to(self.device))._replace(lr=entry.rate)
 
         self.listed = None
         if has_sparse_rows(grad):
-            self.lazy = _lazy_momentum(self.state, param, is_new)
-            self.listed = StepRows.of(grad, self.weight, self.lazy)
+            self.lazy = _lazy_momentum(self.state, param, is_new, self.device)
+            grad = sent_to(self.device, grad) if self.is_staged else grad
+            share = self.rule.tau / max(len(param), 1)
+            self.listed = StepRows.of(grad, self.weight, self.lazy, share, self.is_staged)
             self.norms = self.listed.norms
             self.scratch = sparse_scratch(self.weight, self.listed, self.lazy, self.rule)
         else:
@@ -68,8 +132,9 @@ class _Table:
             self.norms = GradNorms.of(self.grad)
             self.scratch = dense_scratch(self.weight, self.grad, self.buffer, self.rule)
 
-    def apply(self, finite: Tensor, factor: Tensor | None) -> None:
-        finite, shard = finite.to(self.weight.device), sharded.row_shard(self.param)
+    def apply(self, finite: Tensor, factor: Tensor | None) -> Tensor:
+        """Returns `finite`, on the device of the step."""
+        finite, shard = finite.to(self.device), sharded.row_shard(self.param)
         if factor is not None:
             factor = factor.to(self.norms.total)
             for each in self.norms if self.listed is None else (self.listed.grad, *self.norms):
@@ -79,20 +144,23 @@ class _Table:
             dense_update(self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard, factor)
         else:
             sparse_update(self.weight, self.listed, self.lazy, self.rule, finite, shard)
-        self.state["step"] += finite
+        return finite
 
 
 def settle_momentum(state: dict[str, Tensor]) -> None:
     """Give the buffer the decay that it is owed. The state loses its lazy fields."""
     if "row_decay" in state:
-        local_part(state["momentum_buffer"]).mul_(local_part(state.pop("row_decay")).unsqueeze(1))
-        del state["row_norm"]
+        buffer = local_part(state["momentum_buffer"])
+        buffer.mul_(local_part(state["row_decay"]).to(buffer.device).unsqueeze(1))
+        del state["row_decay"], state["row_norm"]
 
 
-def _lazy_momentum(state: dict[str, Tensor], param: Tensor, is_zero: bool) -> LazyMomentum:
-    """This rank's part of the state, which gains the fields that it lacks."""
+def _lazy_momentum(state: dict[str, Tensor], param: Tensor, is_zero: bool, device: torch.device) -> LazyMomentum:
+    """This rank's part of the state, which gains the fields that it lacks. Every step scans those, on `device`."""
     buffer = local_part(state["momentum_buffer"])
     if "row_decay" not in state:
         _, *fields = LazyMomentum.of(buffer, param, is_zero)
         state["row_decay"], state["row_norm"] = (rows_like(field, param) for field in fields)
+    if not is_distributed(param):
+        state.update({field: state[field].to(device) for field in LAZY_FIELDS})
     return LazyMomentum(buffer, local_part(state["row_decay"]), local_part(state["row_norm"]))
