@@ -74,6 +74,13 @@ def test_ties_go_to_the_lower_index_at_every_batch_size(device, batch):
     assert_exact(torch.randint(300, (batch, 40000), device=device).bfloat16(), 1024, indices_type=torch.int32)
 
 
+def test_each_of_float32s_last_bits_can_decide(device):
+    lowest = torch.arange(16, dtype=torch.int32, device=device)[:, None]
+    noise = torch.randint(4, (16, 1001), dtype=torch.int32, device=device) << lowest
+    for row in (0x3F800000 + noise).view(torch.float32).split(8):
+        assert_exact(row, 300)
+
+
 def test_groups_of_groups(device):
     assert_exact(torch.randn(1, 300_001, device=device).bfloat16(), 4096)
 

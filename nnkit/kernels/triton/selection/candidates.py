@@ -6,7 +6,7 @@ The candidates are a row's whole window, or the groups of it that an earlier sel
 import triton
 import triton.language as tl
 from nnkit.kernels.triton.selection.planes import count_bits, largest, low_bits, ordered, to_planes
-from nnkit.kernels.triton.selection.window import last_vector, load_vectors
+from nnkit.kernels.triton.selection.window import last_vector, load_runs
 
 
 @triton.jit
@@ -34,8 +34,7 @@ def _load(window: tl.tuple, starts: tl.tuple, BITS: tl.constexpr) -> tl.tuple:
     last, words, entries = last_vector(window, BITS), (), tl.zeros_like(starts[0])
     for piece in tl.static_range(len(starts)):
         start = starts[piece]
-        for within in tl.static_range(0, PIECE, 128 // BITS):
-            words += load_vectors(window, last, start + within, BITS)
+        words += load_runs(window, last, start, BITS, PIECE * BITS // 128)
         entries |= (low_bits(stop - start, PIECE) ^ low_bits(lead - start, PIECE)) << piece * PIECE
     return to_planes(words), entries
 

@@ -16,8 +16,6 @@ from nnkit.kernels.triton.selection.window import Rows, open_window, row_range
 from nnkit.kernels.triton.tiles import ASSERTING, FUSING, cdiv, overlapped, power_of_two, rows_per_program
 
 CAPACITY = 32768
-# The interpreter has no warps to fill.
-_FEWEST = 32 if triton.knobs.runtime.interpret else 2048
 # Warps for each number of candidates, of 2 bytes and of 4.
 _WARPS = {2048: (2, 2), 4096: (2, 2), 8192: (4, 4), 16384: (8, 8), 32768: (8, 16)}
 
@@ -139,17 +137,9 @@ def _select(
     done = tl.where(exists, tl.where(whole, 0, filled), k)
     for step in range(loop_bound(tl.cdiv(k - tl.min(done), WORDS))):
         slot = done + step * WORDS + tl.arange(0, WORDS)[None, :]
-        _write_entries(
-            indices_ptr,
-            values_ptr,
-            positions_ptr,
-            row * k + slot,
-            window,
-            window[1] + slot,
-            begin,
-            offset,
-            slot < filled,
-        )
+        if NAN != "skip":
+            target, place = row * k + slot, window[1] + slot
+            _write_entries(indices_ptr, values_ptr, positions_ptr, target, window, place, begin, offset, slot < filled)
         empty = (slot >= filled) & (slot < k)
         tl.store(indices_ptr + row * k + slot, tl.where(has_nan & (slot == 0), 0x3F3F3F3F, index_fill), empty)
         if values_ptr is not None:
@@ -161,8 +151,10 @@ def _select(
 @functools.lru_cache(1024)
 def _settings(candidates: int, maxima: int, itemsize: int, device: torch.device) -> tuple[int, int, dict[str, Any]]:
     """The words of each selection, and the launch options."""
-    candidates, maxima = max(power_of_two(candidates), _FEWEST), maxima and max(power_of_two(maxima), _FEWEST)
-    warps = _WARPS[max(candidates, maxima, 2048)][itemsize // 4]
+    warps = _WARPS[power_of_two(max(candidates, maxima, 2048))][itemsize // 4]
+    # A word for each thread. The interpreter has no warps to fill.
+    fewest = 32 if triton.knobs.runtime.interpret else 1024 * warps
+    candidates, maxima = power_of_two(max(candidates, fewest)), maxima and power_of_two(max(maxima, fewest))
     return candidates // 32, maxima // 32, {"num_warps": warps, **ASSERTING, **FUSING, **overlapped(device)}
 
 

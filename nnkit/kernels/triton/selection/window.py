@@ -81,9 +81,39 @@ def last_vector(window: tl.tuple, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_vectors(window: tl.tuple, last: tl.tensor, start: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
-    """The vectors at places `start` [ROWS, n], as four int32 tensors. Places that are no entries hold anything."""
+def _vectors(window: tl.tuple, last: tl.tensor, start: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     pointer, _, stop = window
     pointer = pointer.to(tl.pointer_type(tl.int32)) + (start >> (3 if BITS == 16 else 2)) * 4
-    vectors = tl.load(pointer[:, :, None] + tl.arange(0, 4), (start + 128 // BITS <= stop)[:, :, None], other=last)
-    return registers(tl.reshape(vectors, (start.shape[0], 4 * start.shape[1])), 4)
+    return tl.load(pointer[:, :, None] + tl.arange(0, 4), (start + 128 // BITS <= stop)[:, :, None], other=last)
+
+
+@triton.jit
+def load_vectors(window: tl.tuple, last: tl.tensor, start: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
+    """The vectors at places `start` [ROWS, n], as four int32 tensors. Places that are no entries hold anything."""
+    return registers(tl.reshape(_vectors(window, last, start, BITS), (start.shape[0], 4 * start.shape[1])), 4)
+
+
+@triton.constexpr_function
+def _in_pairs(rows: int, starts: int, words: int) -> list[int]:
+    return [rows, starts] + [2] * (words.bit_length() - 1)
+
+
+@triton.jit
+def load_runs(window: tl.tuple, last: tl.tensor, start: tl.tensor, BITS: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
+    """`load_vectors` for COUNT vectors from each start, as 4·COUNT tensors.
+
+    They are one load, because Triton's time to lay out each load grows with the square of the kernel's size.
+    """
+    ROWS: tl.constexpr = start.shape[0]
+    STARTS: tl.constexpr = start.shape[1]
+    # With the starts innermost, a thread gets all the vectors of its own.
+    start = tl.reshape(start[:, None, :] + tl.arange(0, COUNT)[:, None] * (128 // BITS), (ROWS, COUNT * STARTS))
+    runs = tl.permute(tl.reshape(_vectors(window, last, start, BITS), (ROWS, COUNT, STARTS, 4)), (0, 2, 1, 3))
+    words = (tl.reshape(runs, _in_pairs(ROWS, STARTS, 4 * COUNT)),)
+    for _level in tl.static_range(len(words[0].shape) - 2):
+        evens, odds = (), ()
+        for i in tl.static_range(len(words)):
+            even, odd = tl.split(words[i])
+            evens, odds = evens + (even,), odds + (odd,)
+        words = evens + odds
+    return words
