@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from nnkit._rehearsal import is_rehearsing
 from nnkit._requirements import why_not_tilelang, why_not_triton
 from nnkit._torch import constant_to_compile, in_forward_mode, is_transformed
 
@@ -86,6 +87,8 @@ def select(op: str, tensors: Sequence[Tensor], limit: str | None = None, triton_
     the call that TileLang lacks.
     """
     device, dtypes = tensors[0].device, [tensor.dtype for tensor in tensors]
+    if device.type == "meta" and is_rehearsing():
+        return "triton" if limit is None and torch.float64 not in dtypes else "eager"
     if in_forward_mode():
         limit = "the kernels have no forward-mode derivative"
     elif is_transformed():

@@ -98,7 +98,15 @@ def test_a_plan_calls_the_compiled_kernel_on_the_new_tensors(kernel, device):
     ((*start, pointer, pair, block, rows, size, step),) = kernel.direct
     assert len(kernel.searched) == 2 and start == [7, 3, 1, "stream", "code", "metadata", None, None, None]
     assert (pointer if x.is_cuda else pointer.data_ptr(), rows, size, step) == (x.data_ptr(), 64, 8, 2)
-    assert pair[0] is y and pair[1] is None and block.base is y and block.block_shape == [16]
+    assert (pair[0] if y.is_cuda else pair[0].data_ptr()) == y.data_ptr() and pair[1] is None
+    assert block.base is y and block.block_shape == [16]
+
+
+@pytest.mark.parametrize("scratch", [0, 128])
+def test_a_plan_skips_tritons_wrapper_unless_that_allocates_scratch(scratch):
+    sizes = {"global_scratch_size": scratch, "profile_scratch_size": 0}
+    run = SimpleNamespace(launch="stub", launch_cooperative_grid=False, launch_pdl=True, **sizes)
+    assert launch._innermost(run) == ((run, ()) if scratch else ("stub", (False, True, None, None)))
 
 
 @pytest.mark.parametrize("hook", ["launch_enter_hook", "launch_exit_hook"])

@@ -15,7 +15,7 @@ from tests.test_backend import run_python
 
 ROOT = Path(__file__).parents[1]
 # Helpers that stand above the layers, which any may import.
-SHARED = {"_autograd", "_checks", "_precision", "_shards", "_signature", "_torch"}
+SHARED = {"_autograd", "_checks", "_precision", "_rehearsal", "_shards", "_signature", "_torch"}
 MAY_IMPORT = {
     "functional": set(),
     "kernels": set(),

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from nnkit import backend as backends
+from nnkit._rehearsal import foreseen, is_rehearsing
 from nnkit._signature import KNOWN, remember, signature_of
-from nnkit._torch import is_transformed
+from nnkit._torch import count_dispatch_modes, is_transformed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,52 +39,64 @@ def op(
     """
     name, signature = definition.__name__, inspect.signature(definition)
     parameters = list(signature.parameters.values())
-    names, defaults = list(signature.parameters), [each.default for each in parameters]
-    positional = sum(each.kind is not each.KEYWORD_ONLY for each in parameters)
-    required, place = defaults.count(inspect.Parameter.empty), {each: at for at, each in enumerate(names)}
+    keywords = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
+    positional = len(parameters) - len(keywords)
     # Kernels compile anew for an int where they had a float.
     floats = [at for at, each in enumerate(parameters) if each.annotation in (float, float | None)]
-    deciding = [at for at, each in enumerate(names) if each not in any_dtype]
+    deciding = [at for at, each in enumerate(parameters) if each.name not in any_dtype]
     file = Path(*definition.__module__.split(".")[-2:]).with_suffix(".py")
     backends.IMPLEMENTED[name] = has_backends or tuple(
         each for each in backends.KERNEL_BACKENDS if (_KERNELS / each / file).exists()
     )
 
+    def tensors_in(arguments: list[Any]) -> list[Tensor]:
+        groups = [arguments[at] if isinstance(arguments[at], (list, tuple)) else [arguments[at]] for at in deciding]
+        return [each for group in groups for each in group if isinstance(each, Tensor)]
+
     def choose(arguments: list[Any]) -> str:
         check(*arguments)
-        groups = [arguments[at] if isinstance(arguments[at], (list, tuple)) else [arguments[at]] for at in deciding]
-        tensors = [each for group in groups for each in group if isinstance(each, Tensor)]
-        return backends.select(name, tensors, None if limit is None else limit(*arguments))
+        return backends.select(name, tensors_in(arguments), None if limit is None else limit(*arguments))
 
     def decorate(fused: Callable[..., Any]) -> Callable[P, R]:
-        def entry(*args: Any, **kwargs: Any) -> Any:
-            given = len(args)
-            arguments, fits = [*args, *defaults[given:]], given <= positional
-            for keyword, value in kwargs.items():
-                if fits := fits and keyword in place and place[keyword] >= given:
-                    arguments[place[keyword]] = value
-            if not fits or (given < required and any(each not in kwargs for each in names[given:required])):
-                # Python words the error.
-                return definition(*args, **kwargs)
+        launch = getattr(fused, "launch", None)
 
-            found = None if torch.compiler.is_compiling() or is_transformed() else signature_of(arguments)
+        def enter(arguments: list[Any]) -> Any:
+            is_traced = torch.compiler.is_compiling() or is_transformed()
+            found = None if is_traced else signature_of(arguments)
             backend = None if found is None else KNOWN.get((name, backends.setting.name, found))
-            if backend is None:
+            if is_new := backend is None:
                 backend = choose(arguments)
                 if backend == "eager" and not runs_eager:
-                    return definition(*args, **kwargs)
-                if found is not None and backend != "eager":
+                    named = dict(zip(keywords, arguments[positional:], strict=True))
+                    return definition(*arguments[:positional], **named)
+                if found is not None and backend != "eager" and not is_rehearsing():
                     remember((name, backends.setting.name, found), backend)
             for at in floats:
                 if arguments[at] is not None:
                     arguments[at] = float(arguments[at])
+            if found is not None and launch is not None and not count_dispatch_modes():
+                return launch(found, (backend, *arguments))
+            # Without a backward or parameters an op is one launcher as a rule, which is rehearsed by itself.
+            if is_new and backend == "triton" and not is_traced and any(t.requires_grad for t in tensors_in(arguments)):
+                with foreseen(fused, backend, *arguments):
+                    return fused(backend, *arguments)
             return fused(backend, *arguments)
 
         # torch.compile keeps a few graphs for each code object, which the ops must not share.
-        entry.__code__ = entry.__code__.replace(co_name=name, co_qualname=name)
-        functools.update_wrapper(entry, definition, ("__name__", "__qualname__", "__doc__", "__annotations__"), ())
+        enter.__code__ = enter.__code__.replace(co_name=name, co_qualname=name)
+        entry = _with_parameters_of(definition, enter)
         # Pickles name an op by this path.
         entry.__module__ = "nnkit.ops"
         return entry
 
     return decorate
+
+
+def _with_parameters_of(definition: Callable[P, R], enter: Callable[[list[Any]], Any]) -> Callable[P, R]:
+    """A function that lists its arguments for `enter`. Python binds them many times as fast as a loop would."""
+    name, parameters = definition.__name__, inspect.signature(definition).parameters
+    bare = inspect.Signature([inspect.Parameter(each.name, each.kind) for each in parameters.values()])
+    scope: dict[str, Any] = {"_enter": enter}
+    exec(f"def {name}{bare}: return _enter([{', '.join(parameters)}])", scope)
+    copied = ("__doc__", "__annotations__", "__defaults__", "__kwdefaults__")
+    return functools.update_wrapper(scope[name], definition, copied, ())

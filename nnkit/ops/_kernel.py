@@ -95,10 +95,9 @@ def kernel(
                 return custom_op(*arguments)
 
         backend_first = inspect.Parameter("backend", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=str)
-        vars(run)["__signature__"], run.__name__ = (
-            signature.replace(parameters=[backend_first, *signature.parameters.values()]),
-            name,
-        )
+        vars(run)["__signature__"] = signature.replace(parameters=[backend_first, *signature.parameters.values()])
+        # `launch` is for an op that is this kernel alone, and so has the signature at hand.
+        run.__name__, vars(run)["launch"] = name, launch
         return run
 
     return decorate

@@ -7,6 +7,7 @@ other torch call and launch. Later calls run the plan on their own tensors.
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,8 +17,10 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 import triton
 from nnkit import _signature
+from nnkit._rehearsal import foreseen, is_rehearsing
 from nnkit._signature import KNOWN, remember
 from nnkit._torch import EMPTY_STRIDED, are_function_modes_off, current_gpu, matmul_precision, raw_stream
+from nnkit.kernels.triton.compiling import note_launch, start_triton, take_over
 from nnkit.kernels.triton.tiles import IS_TESTED_VERSION
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -44,9 +47,14 @@ def call(launcher: Callable[..., Any], signature: Any, arguments: Sequence[Any])
     known = KNOWN.get(key, 0)
     if callable(known):
         return known(*arguments)
+    if is_rehearsing():
+        return launcher(*arguments)
     if known < _signature.CALLS_BEFORE_PLAN or are_function_modes_off():
         remember(key, known + 1)
-        return launcher(*arguments)
+        start_triton()
+        # Only the first call with a signature can lack a kernel.
+        with nullcontext() if known else foreseen(launcher, *arguments):
+            return launcher(*arguments)
     result, plan = _Recorder().record(launcher, arguments)
     remember(key, plan)
     return result
@@ -99,16 +107,13 @@ class _Recorder(TorchFunctionMode):
         if _DIRECT:
             # Triton unloads the code of a kernel that nothing holds.
             self.source(compiled)
-            # Given a tensor, Triton asks the driver where it lies. Only pinned host memory needs that.
-            values = [
-                self.source(each) + (".data_ptr()" if isinstance(each, Tensor) and each.is_cuda else "")
-                for each in (*arguments, *(options[name] for name in kernel.arg_names[len(arguments) :]))
-            ]
+            values = map(self.address, (*arguments, *(options[name] for name in kernel.arg_names[len(arguments) :])))
             stream = self.source_of_call(raw_stream, (current_gpu(),), {})
+            run, flags = _innermost(compiled.run)
             # The three that are None: launch metadata, and the hooks before and after.
-            code = map(self.source, (compiled.function, compiled.packed_metadata, None, None, None))
-            values = [*map(self.source, (*grid, 1, 1)[:3]), stream, *code, *values]
-            self.lines.append(f"{self.source(compiled.run)}({', '.join(values)})")
+            code = map(self.source, (compiled.function, *flags, compiled.packed_metadata, None, None, None))
+            listed = [*map(self.source, (*grid, 1, 1)[:3]), stream, *code, *values]
+            self.lines.append(f"{self.source(run)}({', '.join(listed)})")
         else:
             self.lines.append(self.source_of_call(kernel[grid], arguments, options))
         self.is_launching = False
@@ -132,9 +137,22 @@ class _Recorder(TorchFunctionMode):
         self.constants[name := f"c{len(self.constants)}"] = value
         return name
 
+    def address(self, value: Any) -> str:
+        """Given a tensor, Triton asks the driver where it lies. Only pinned host memory needs that."""
+        if isinstance(value, tuple) and value:
+            return f"({', '.join(map(self.address, value))},)"
+        return self.source(value) + (".data_ptr()" if isinstance(value, Tensor) and value.is_cuda else "")
+
     def source_of_call(self, function: Any, arguments: Sequence[Any], options: dict[str, Any]) -> str:
         listed = [*map(self.source, arguments), *(f"{name}={self.source(each)}" for name, each in options.items())]
         return f"{self.source(function)}({', '.join(listed)})"
+
+
+def _innermost(run: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """What launches a compiled kernel, and its further arguments. `run` itself only adds scratch, if there is any."""
+    if getattr(run, "global_scratch_size", True) or run.profile_scratch_size:
+        return run, ()
+    return run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
 
 
 def _aliased(value: Any) -> Any:
@@ -155,8 +173,11 @@ class Kernel:
 
     def __init__(self, function: Any) -> None:
         self.function = function
+        take_over(function)
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
+        if is_rehearsing():
+            return functools.partial(note_launch, self.function, grid)
         recorder = _thread.recorder
         return self.function[grid] if recorder is None else functools.partial(recorder.launch, self.function, grid)
 

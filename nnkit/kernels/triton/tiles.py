@@ -44,6 +44,9 @@ class Hardware(NamedTuple):
 
 @functools.cache
 def hardware(device: torch.device) -> Hardware:
+    if device.type == "meta" and torch.cuda.is_initialized():
+        # A rehearsal's tensors stand for the current GPU's.
+        device = torch.device("cuda")
     if device.type != "cuda":
         # The interpreter. Two multiprocessors are enough to exercise the partial sums.
         return Hardware(2, large_shared_memory=True, has_tf32=True)
