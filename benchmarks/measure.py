@@ -13,7 +13,7 @@ from benchmarks.workload import GRAPH, Result, Step, Workload
 
 # Filling so much flushes the L2 cache.
 _FLUSH_BYTES = 256 * 2**20
-_TURNS = 60
+_TURNS, _CALLS_IN_A_ROW = 60, 30
 
 
 def host_us(call: Call) -> float:
@@ -46,6 +46,21 @@ def _elapsed(call: Call, flush: Call, repeats: int) -> list[float]:
         end.record()
     torch.cuda.synchronize()
     return [1000 * start.elapsed_time(end) for start, end in events]
+
+
+def _in_a_row(call: Call) -> float:
+    """The µs for each of some calls in a row, up to the end of the last: the host's time or the device's, if longer.
+
+    `_elapsed` misses as much of the host's time as the flush before it takes.
+    """
+
+    def batch() -> None:
+        for _ in range(_CALLS_IN_A_ROW):
+            call()
+        torch.cuda.synchronize()
+
+    batch()
+    return statistics.median(host_us(batch) for _ in range(_TURNS)) / _CALLS_IN_A_ROW
 
 
 def _repeats(call: Call, flush: Call, workload: Workload) -> int:
@@ -107,6 +122,8 @@ def time_step(workload: Workload, step: Step, device: torch.device) -> Result:
         elapsed = {"elapsed_us": statistics.median(_elapsed(call, flush, repeats)) / workload.blocks}
     if workload.mode == GRAPH:
         return elapsed
+    if workload.details.get("decoding"):
+        elapsed["in_a_row_us"] = _in_a_row(call)
     kernels = kernel_time(step, min(5 if workload.brief else 15, repeats // 3), workload.blocks)
     return elapsed | kernels | ({} if workload.brief else _memory(step))
 

@@ -137,6 +137,13 @@ def _host(rows: list[Row]) -> Iterator[Line]:
             yield {"module": f"`{module}`"} | {f"{mode}, µs": cell for mode, cell in cells.items()}
 
 
+def _start(rows: list[Row]) -> Iterator[Line]:
+    titles = {"cold_us": "empty cache, s", "warm_us": "full cache, s"}
+    for row in rows:
+        line = {title: _cell(row.ours, field, 1e6) for field, title in titles.items()}
+        yield {"until": f"{row.name} {row.shape}"} | line
+
+
 def _training(rows: list[Row]) -> Iterator[Line]:
     titles = {STEP: "step", GRAPH_STEP: "in a graph", FORWARD: "decoded token", GRAPH: "token in a graph"}
     for name, contender in CONTENDERS.items():
@@ -285,6 +292,7 @@ TABLES = {
     "model": Table([_networks], r"/8192x(4x)?7168/"),
     "large_tables": Table([_networks], r"/(8192|16777216)[x/]"),
     "host": Table([_host], r"/16x2048/"),
+    "start": Table([_start]),
     "training": Table([_training, _parts], r",gpu/"),
     "patched": Table([_patched, _parts], r"x4x32x1/"),
     "longest": Table([_longest], r"x4x32x1/"),

@@ -26,6 +26,7 @@ NAMES = (
     "muon",
     "tilelang",
     "host",
+    "start",
     "training",
     "optimizers",
     "patched",

@@ -19,6 +19,8 @@ from tests.harness import leaves
 
 # Up to so many tokens, the launches matter more than the bytes.
 DECODING_TOKENS = 32
+# Besides the cases' own. A peer runs these too, and on a few tokens they take only the host's time.
+DECODED = {"engram_hash": (32,), "moe_topk_gate": (32,)}
 STACK_BLOCKS = 8
 STACKS: dict[str, dict[str, Any]] = {
     "mhc_stack": {},
@@ -45,7 +47,7 @@ def of_cases(options: argparse.Namespace) -> Iterator[Workload]:
             shape = Shape(shape.tokens if decoding else options.tokens or shape.tokens, sizes, shape.dtype)
             for mode in (FORWARD, GRAPH) if decoding else (TRAINING, FORWARD) if case.differentiable else (FORWARD,):
                 yield _of_case(family, case, shape, mode, decoding)
-            for count in case.decoding_tokens:
+            for count in case.decoding_tokens or DECODED.get(case.name, ()):
                 for mode in (FORWARD, GRAPH) if count < shape.tokens else ():
                     # The floor counts activations only, and here the weights outweigh them.
                     yield replace(_of_case(family, case, replace(shape, tokens=count), mode, True), floor_bytes=None)
