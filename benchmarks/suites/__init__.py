@@ -27,6 +27,7 @@ NAMES = (
     "muon",
     "tilelang",
     "host",
+    "start",
     "training",
     "optimizers",
     "patched",
