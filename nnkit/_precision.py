@@ -5,6 +5,8 @@ import contextlib
 import torch
 from torch import Tensor
 
+from nnkit._rehearsal import is_rehearsing
+
 
 def compute_dtype(*tensors: Tensor) -> torch.dtype:
     """float64 if any input is, else float32."""
@@ -18,7 +20,7 @@ def at_least_float32(dtype: torch.dtype | None) -> torch.dtype:
 
 def product_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which `nn.Linear` would multiply this tensor."""
-    device = tensor.device.type
+    device = "cuda" if tensor.is_meta and is_rehearsing() else tensor.device.type
     if device != "meta" and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return tensor.dtype

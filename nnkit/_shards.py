@@ -13,8 +13,10 @@ def is_distributed(tensor: Tensor) -> bool:
 
 def local_part(tensor: Any) -> Tensor:
     """The memory that this rank holds, outside autograd."""
+    if not is_distributed(tensor):
+        return tensor
     with torch.no_grad():
-        return tensor.to_local() if is_distributed(tensor) else tensor
+        return tensor.to_local()
 
 
 def split_dims(tensor: Any) -> tuple[int, ...]:

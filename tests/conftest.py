@@ -168,6 +168,9 @@ def _isolate(request):
     torch.manual_seed(0)
     # A test may change what a plan or the choice of backend takes to be fixed.
     _signature.KNOWN.clear()
+    if "monkeypatch" in request.fixturenames:
+        # A launcher that a test has patched would see the rehearsals of a cold start too.
+        request.getfixturevalue("monkeypatch").setattr("nnkit._rehearsal.take_calls", list)
     if "large" not in marks:
         yield
         return

@@ -1,5 +1,6 @@
 """Muon's part in a step. Matrices of one shape are orthogonalised together, in batches of a bounded size."""
 
+import copy
 import functools
 import math
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from nnkit import _checks as check
 from nnkit._precision import compute_dtype
+from nnkit._rehearsal import foreseen, stand_in
 from nnkit._shards import first_row, is_distributed, local_part, split_dims
 from nnkit._torch import foreach_add_
 from nnkit.functional.muon.orthogonalize import check_coefficients
@@ -46,6 +48,12 @@ class _Matrices:
             index, first = divmod(first, tensor.shape[1:-1].numel())
             tensor = tensor[index]
         return tensor[first : first + run.rows]
+
+    def on_meta(self) -> "_Matrices":
+        part = copy.copy(self)
+        part.weight, part.grad, part.buffer, part.seed = stand_in((self.weight, self.grad, self.buffer, self.seed))
+        part.entry = self.entry._replace(rate=stand_in(self.entry.rate))
+        return part
 
 
 class _Kind(NamedTuple):
@@ -117,12 +125,20 @@ class MatrixSteps(Steps):
 
     def apply(self, finite: Tensor, factor: Tensor | None) -> None:
         rates = Rates(finite)
-        for kind, batch in self.batches:
-            _step(kind, batch, finite.to(kind.device), None if factor is None else factor.to(kind.device), rates)
+        with foreseen(self._rehearse, finite, factor):
+            for kind, batch in self.batches:
+                _step(kind, batch, finite.to(kind.device), None if factor is None else factor.to(kind.device), rates)
         steps = [state["step"] for state in self.states.values()]
         for device in {step.device for step in steps}:
             own = [step for step in steps if step.device == device]
             foreach_add_(own, [finite.to(device, torch.int64)] * len(own))
+
+    def _rehearse(self, finite: Tensor, factor: Tensor | None) -> None:
+        """`apply` on meta tensors, less what other ranks take part in."""
+        for kind, batch in self.batches:
+            if kind.backend == "triton" and kind.mesh is None:
+                alone = kind._replace(device=finite.device, replicas=())
+                _step(alone, [(part.on_meta(), run) for part, run in batch], finite, factor, Rates(finite))
 
 
 def _step(kind: _Kind, batch: _Batch, finite: Tensor, factor: Tensor | None, rates: Rates) -> None:

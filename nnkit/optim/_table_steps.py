@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nnkit import _checks as check
+from nnkit._rehearsal import foreseen
 from nnkit._shards import first_row, is_distributed, local_part, rows_like
 from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES
 from nnkit.functional.sinkhorn.update import Rule, check_rule, check_update_tensors
@@ -141,7 +142,9 @@ class _Table:
                 each.mul_(factor)
         if self.listed is None:
             settle_momentum(self.state)
-            dense_update(self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard, factor)
+            arguments = (self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard, factor)
+            with foreseen(dense_update, *arguments):
+                dense_update(*arguments)
         else:
             sparse_update(self.weight, self.listed, self.lazy, self.rule, finite, shard)
         return finite

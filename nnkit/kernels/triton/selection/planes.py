@@ -157,10 +157,14 @@ def largest(keys: tl.tuple, entries: tl.tensor, k: int) -> tl.tuple:
     spare = tl.full(() if entries.shape[0] == 1 else (entries.shape[0], 1), k, tl.int32)
     # What is in, what ties so far, the places left, and at least the number of those that tie.
     state = (tl.zeros_like(entries), entries, spare, spare + 2**16)
-    for bit in tl.static_range(len(keys) - 1, 0, -2):
-        # The last bits of float32 seldom matter.
-        if bit >= len(keys) - 16 or tl.max(state[3] - state[2] + tl.zeros((1, 1), tl.int32)) > 0:
-            state = _settle_two_bits(state, keys[bit], keys[bit - 1])
+    for bit in tl.static_range(len(keys) - 1, len(keys) - 16, -2):
+        state = _settle_two_bits(state, keys[bit], keys[bit - 1])
+    if len(keys) > 16:
+        # Few of float32's last bits matter as a rule, and a loop ends early. It also compiles far sooner.
+        rest, left = keys[:16], 8
+        while (tl.max(state[3] - state[2] + tl.zeros((1, 1), tl.int32)) > 0) & (left > 0):
+            state = _settle_two_bits(state, rest[15], rest[14])
+            rest, left = rest[:2] + rest[:14], left - 1
     above, tied, spare, _ = state
     # Fewer than 2¹² are above, so one scan counts both sets.
     counts = count_bits(tied) << 12 | count_bits(above)
