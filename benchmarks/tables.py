@@ -32,6 +32,9 @@ class Row:
         self.cards = {self.runs[result["run"]]["card"] for result in self.record["results"].values()}
         # A graph's replay has no gaps between its kernels, and is not profiled.
         self.metric = "elapsed_us" if self.mode == GRAPH or "CPU" in self.cards else "kernel_us"
+        # Outside a graph, a few tokens take the host's time.
+        if "in_a_row_us" in self.ours:
+            self.metric, self.mode = "in_a_row_us", "in a row"
 
     def ratio(self, contender: str) -> float | None:
         return ratio(self.results.get(contender, {}), self.ours, self.metric)
@@ -93,6 +96,11 @@ def _ops(rows: list[Row], **memory: str) -> Iterator[Line]:
         yield line
 
 
+def _sampling(rows: list[Row]) -> Iterator[Line]:
+    for row, line in zip(rows, _ops(rows), strict=True):
+        yield {"op": line["op"], "logits": row.key.split("/")[2]} | line
+
+
 def _means(rows: list[Row], name: str) -> Iterator[str]:
     """The ratios over all shapes of an op. It says how many are missing, since they flatter both figures."""
     for peer, title in _OTHERS.items():
@@ -124,6 +132,8 @@ def _networks(rows: list[Row]) -> Iterator[Line]:
             "workload": f"{row.name} {row.shape}" + ", training" * (row.mode == STEP),
             "ms": _cell(row.ours, "elapsed_us", 1000, rival or baseline),
             "kernels, ms": _cell(row.ours, "kernel_us", 1000, baseline),
+            "optimizer, ms": figure(row.ours.get("optimizer_us"), 1000),
+            "on the CPU, ms": figure(row.ours.get("cpu_optimizer_us"), 1000),
             "peak MiB": figure(row.ours.get("peak_bytes"), _MIB),
             "held MiB": figure(row.ours.get("held_bytes"), _MIB) if row.mode == TRAINING else "",
         }
@@ -268,11 +278,11 @@ class Table(NamedTuple):
 
 _with_peak = partial(_ops, peak_bytes="peak MiB")
 TABLES = {
-    "mhc": Table([_with_peak], r"block/(8192x4x4096|1x4x4096.*graph)|x4096.*backward|multilayer.*x4096"),
+    "mhc": Table([_with_peak], r"block/(8192x4x4096|1x4x4096)|x4096.*backward|multilayer.*x4096"),
     "engram": Table([_with_peak], r"gate/8192x4x4096|(gate|conv|lookup)/.*backward|hash/|hash_and.*forward"),
     "moe": Table(
         [partial(_with_peak, held_bytes="held MiB")],
-        r"experts/(8x2048.*graph|16384.*uniform.*backward|16384x2048.*skewed.*backward)|^topk|x256x6,",
+        r"experts/((1|8|64)x.*graph|16384.*uniform.*backward|16384x2048.*skewed.*backward)|^topk|x256x6,",
     ),
     "attention": Table([_with_peak]),
     "sinkhorn": Table([_with_peak]),
@@ -288,7 +298,7 @@ TABLES = {
         r"indexer/(6x1024|256x131072|256x1048576)x1024|(sorted|large_k)/256",
         ("topk_indexer", "topk_pattern"),
     ),
-    "sampling": Table([_ops]),
+    "sampling": Table([_sampling]),
     "tilelang": Table([_ops], r"(gate|block|post|sinkhorn)/(?!.*sigmoid).*backward|hash|^sinkhorn_update/4194304"),
     "model": Table([_networks], r"/8192x(4x)?7168/"),
     "large_tables": Table([_networks], r"/(8192|16777216)[x/]"),

@@ -99,4 +99,5 @@ def _with_parameters_of(definition: Callable[P, R], enter: Callable[[list[Any]],
     scope: dict[str, Any] = {"_enter": enter}
     exec(f"def {name}{bare}: return _enter([{', '.join(parameters)}])", scope)
     copied = ("__doc__", "__annotations__", "__defaults__", "__kwdefaults__")
-    return functools.update_wrapper(scope[name], definition, copied, ())
+    # A decorator's wrapper, such as `no_grad`'s, has no defaults of its own.
+    return functools.update_wrapper(scope[name], inspect.unwrap(definition), copied, ())

@@ -18,7 +18,7 @@ from nnkit.kernels.triton.tiles import overlapped
 
 # The bracket's margin on each side, in standard deviations of the sample's estimate.
 _MARGIN = tl.constexpr(4.0)
-_STEPS, _WARPS = 64, 8
+_STEPS, _WARPS = 128, 16
 # Into which the second pass divides the bracket.
 BINS = tl.constexpr(512)
 

@@ -19,7 +19,6 @@ from nnkit.kernels.triton.tiles import FUSING, overlapped
 
 # A piece's tallies. The first three are of the bracket, and the rest of the cut's bin.
 ABOVE, WITHIN, LISTED, ABOVE_BIN, LEFT, LEAST, MOST, TALLIES = map(tl.constexpr, range(8))
-_THINNING_WARPS = 2
 
 
 class Listing(NamedTuple):
@@ -147,6 +146,6 @@ def list_near_cut(rows: Tensor, summary: Summary, bounds: Tensor, bins: Tensor) 
     # The interpreter's time goes by steps, whatever their size.
     sizes = (width, rows.stride(0), pieces, columns // 8 if INTERPRETED else 32 * warps, columns)
     _list_bracket[grid](rows, *pointers, *sizes, num_warps=warps, **FUSING, **overlapped(rows.device))
-    options = {"num_warps": _THINNING_WARPS, **summary.constants(), **overlapped(rows.device)}
-    _thin_lists[grid](*pointers, pieces, 256 if INTERPRETED else 32 * _THINNING_WARPS, **options)
+    options = {"num_warps": 1, **summary.constants(), **overlapped(rows.device)}
+    _thin_lists[grid](*pointers, pieces, 256 if INTERPRETED else 32, **options)
     return Listing(bounds, tallies, listed)

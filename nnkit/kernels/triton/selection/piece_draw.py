@@ -24,7 +24,7 @@ from nnkit.kernels.triton.selection.summary import Summary, load_piece, load_sum
 from nnkit.kernels.triton.tiles import overlapped
 
 # Logits in a tile of the search of a whole row, and in one of the lists. And warps.
-_SEARCH, _TILE, _WARPS = 2048, 256, 8
+_SEARCH, _TILE, _WARPS = 2048, 128, 4
 
 
 @triton.jit

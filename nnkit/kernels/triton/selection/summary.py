@@ -19,8 +19,8 @@ from nnkit.kernels.triton.selection.window import Rows
 from nnkit.kernels.triton.tiles import FUSING, cdiv, power_of_two
 
 # The fewest logits in a piece, and those of each warp.
-_PIECE, _PER_WARP = 2048, 1024
-_MOST_PIECES, _SAMPLES = 256, 2048
+_PIECE, _PER_WARP = 2048, 512
+_MOST_PIECES, _SAMPLES = 256, 4096
 
 
 class Summary(NamedTuple):
