@@ -66,7 +66,9 @@ def rehearse(call: Call) -> None:
     # The real call raises whatever is a real fault.
     with contextlib.suppress(Exception):
         results = tree_leaves(call.function(*stand_in(call.arguments)))
-        if tracked := [each for each in results if isinstance(each, Tensor) and each.grad_fn is not None]:
+        tracked = [each for each in results if isinstance(each, Tensor) and each.grad_fn is not None]
+        # Anomaly detection cannot look for NaN in a meta tensor, and would blame the op.
+        if tracked and not torch.is_anomaly_enabled():
             torch.autograd.backward(tracked, [each.new_empty(each.shape) for each in tracked])
 
 

@@ -1,6 +1,7 @@
 """A cold start: rehearsals name the kernels to come, and those compile side by side without changing any result."""
 
 import collections
+import contextlib
 import json
 import threading
 import time
@@ -11,12 +12,15 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 triton = pytest.importorskip("triton")
 
+import nnkit  # noqa: E402
 from nnkit import _rehearsal, backend  # noqa: E402
 from nnkit._rehearsal import foreseen  # noqa: E402
 from nnkit.kernels.triton import compiling  # noqa: E402
+from tests.harness import assert_same_bits  # noqa: E402
 from tests.test_backend import run_python  # noqa: E402
 
 
@@ -58,6 +62,36 @@ def test_a_rehearsal_goes_on_to_backward_past_the_callers_hooks(has_grad):
     with torch.set_grad_enabled(has_grad), torch.autograd.graph.saved_tensors_hooks(pack, pack):
         rehearse(function, x)
     assert [grad.is_meta for grad in grads] == [True] * has_grad and x.grad is None and not pack.called
+
+
+def test_anomaly_detection_blames_no_rehearsal():
+    with warnings.catch_warnings(record=True) as caught, torch.autograd.set_detect_anomaly(True):
+        warnings.simplefilter("always")
+        rehearse(torch.sin, torch.ones(3, requires_grad=True))
+    assert not caught
+
+
+def test_an_optimizers_rehearsals_name_its_kernels_and_change_nothing(triton_backend, device, monkeypatch):
+    def stepped():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(50, 32), nn.Linear(32, 32), nn.Linear(32, 16)).to(device, torch.bfloat16)
+        optimizer = nnkit.HybridOptimizer(model, 0.01)
+        model(torch.arange(9, device=device)).sum().backward()
+        optimizer.step()
+        return [*model.parameters(), *(each for state in optimizer.state.values() for each in state.values())]
+
+    def at_once(function, *arguments):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_rehearsal.rehearse, _rehearsal.Call(function, arguments, False, None)).result()
+        return contextlib.nullcontext()
+
+    expected, named = stepped(), set()
+    monkeypatch.setattr("nnkit.kernels.triton.launch.note_launch", lambda kernel, *_, **__: named.add(kernel.__name__))
+    for module in ("_matrix_steps", "_table_steps"):
+        monkeypatch.setattr(f"nnkit.optim.{module}.foreseen", at_once)
+    assert_same_bits(stepped(), expected)
+    # The last kernel of each, which a rehearsal that failed would not reach.
+    assert {"_muon_descend", "_finalize"} <= named
 
 
 def test_calls_are_taken_once_and_innermost_first():

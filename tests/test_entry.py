@@ -121,3 +121,10 @@ def test_backward_is_given_what_it_names_and_nothing_else_is_saved():
     assert saves == [True, False, False]
     with pytest.raises(TypeError, match="slope"):
         differentiable(forward, lambda grad, slope: grad * slope, wrt=["x"], keeps=["slope"])
+
+
+@pytest.mark.parametrize("name", nnkit.ops.__all__)
+def test_an_op_itself_has_its_definitions_defaults(name):
+    own, defined = inspect.signature(getattr(nnkit.ops, name), follow_wrapped=False), getattr(nnkit.functional, name)
+    expected = inspect.signature(defined).parameters.values()
+    assert [each.default for each in own.parameters.values()] == [each.default for each in expected]

@@ -29,6 +29,7 @@ def workloads(options: argparse.Namespace) -> Iterator[Workload]:
         costs: dict[str, Any] = {"brief": True, "kernels": (dtype, str(settings)), "compile_tokens": 1}
         return Workload("sampling", "sampler", FORWARD, rows, sizes, contenders, dtype, floor, **costs)
 
+    settings: Any
     for settings, dtype, batch in itertools.product(({}, {"top_p": 0.9}), (torch.float32, torch.bfloat16), BATCHES):
         yield sample(batch, dtype, **settings)
     for settings in ({"top_p": 0.9, "flat": True}, {"top_k": 50, "top_p": 0.9}, {"top_logprobs": 20}):
@@ -42,7 +43,7 @@ def logits_of(workload: Workload, device: torch.device) -> Tensor:
 
 
 def _sampler_step(workload: Workload, device: torch.device) -> Step:
-    settings = {"top_k": None} | {name: workload.sizes[name] for name in _SETTINGS if name in workload.sizes}
+    settings: Any = {"top_k": None} | {name: workload.sizes[name] for name in _SETTINGS if name in workload.sizes}
     logits, sampler = logits_of(workload, device), nnkit.TopKSampler(**settings)
     count = workload.sizes.get("top_logprobs")
     return Step(lambda: sampler(logits, top_logprobs=count))

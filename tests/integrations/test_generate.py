@@ -49,6 +49,12 @@ def test_greedy_search_is_transformers_own(model, prompts):
     assert torch.equal(generate(model, input_ids=prompts, **settings), model.generate(prompts, **settings))
 
 
+def test_embeddings_can_stand_for_the_prompt(model, prompts):
+    settings = {"inputs_embeds": model.get_input_embeddings()(prompts), "max_new_tokens": 3}
+    sequences, draw = generate(model, top_logprobs=0, **settings)
+    assert torch.equal(sequences, model.generate(**settings)) and torch.equal(draw.ids, sequences)
+
+
 def test_logprobs_are_the_models_until_a_row_stops(backend, model, prompts):
     settings = {"do_sample": True, "max_new_tokens": 7, "eos_token_id": list(range(1, 7)), "top_logprobs": 0}
     output, draw = generate(model, prompts, seeds=torch.arange(4), return_dict_in_generate=True, **settings)
@@ -67,6 +73,15 @@ def test_a_seeded_request_ignores_its_batch_and_padding(model, prompts):
     together = generate(model, prompts, attention_mask=mask, seeds=seeds, **settings)
     assert torch.equal(generate(model, prompts[2:3, 1:], seeds=seeds[2:3], **settings)[0], together[2, 1:])
     assert not torch.equal(generate(model, prompts, attention_mask=mask, seeds=seeds + 4, **settings), together)
+
+
+@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "seeds": torch.arange(4)}], ids=["greedy", "seeded"])
+def test_torchs_random_numbers_are_left_alone(model, prompts, settings, device):
+    torch.manual_seed(0)
+    expected = torch.rand(3, device=device)
+    torch.manual_seed(0)
+    generate(model, prompts, max_new_tokens=2, repetition_penalty=1.2, top_logprobs=1, **settings)
+    assert torch.equal(torch.rand(3, device=device), expected)
 
 
 def test_streamers_and_stop_strings_work(model, prompts):

@@ -35,7 +35,7 @@ def test_few_tokens_and_inference_have_the_bits_of_a_large_training_batch(case, 
 
 
 def test_a_nan_with_all_bits_set_stays_in_its_token(case, triton_backend, device):
-    """Those are the bits of a blank, for which the programs would wait for ever."""
+    """Those are the bits of a blank. The sums that it spoils must not make a program wait for ever."""
     arguments = inputs(case, MANY, device)
     clean = run(case, case.op, arguments).tensors
     arguments["x"][1000].view(torch.int16).fill_(-1)
@@ -44,6 +44,19 @@ def test_a_nan_with_all_bits_set_stays_in_its_token(case, triton_backend, device
     for spoilt, expected in zip(run(case, case.op, arguments).tensors[:2], clean, strict=False):
         assert spoilt[1000].isnan().all()
         assert_same_bits(spoilt[others], expected[others])
+
+
+def test_a_rank_among_others_launches_nothing_cooperatively(case, triton_backend, device, monkeypatch):
+    """Not even by a plan that it recorded while it was alone."""
+    arguments = inputs(case, MANY, device)
+    for _ in range(3):
+        run(case, case.op, arguments)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        assert_matches_definition(case, arguments)
+    names = {event.name for event in profile.events()}
+    assert {"_project", "_project_backward"} <= names and not any("on_hopper" in name for name in names)
 
 
 def test_launches_on_several_streams_take_turns(case, triton_backend, device):

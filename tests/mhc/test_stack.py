@@ -320,6 +320,18 @@ def test_fsdp_keeps_the_mhc_parameters_float32(tmp_path, backend, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_wide_stack_takes_a_sublayers_output_in_another_dtype(dtype, triton_backend, device):
+    layers = [lively_block(nn.Tanh(), 4096, device) for _ in range(2)]
+    for layer in layers:
+        layer.sublayer.register_forward_hook(lambda _module, _inputs, y: y.to(dtype))
+    x = torch.randn(1201, 4, 4096, device=device, dtype=torch.bfloat16, requires_grad=True)
+    actual, expected = (with_gradients(each(x), x, each) for each in (nnkit.MHCStack(layers), nn.Sequential(*layers)))
+    for ours, theirs in zip(actual[:2], expected[:2], strict=True):
+        assert (ours.float() - theirs.float()).norm() < 2**-7 * theirs.float().norm()
+
+
+@pytest.mark.gpu
 def test_a_large_batch_is_updated_as_by_single_blocks_and_recomputed_to_the_same_bits(triton_backend, device):
     layers = [lively_block(nn.Tanh(), 4096, device) for _ in range(3)]
     x = torch.randn(1201, 4, 4096, device=device, dtype=torch.bfloat16, requires_grad=True)

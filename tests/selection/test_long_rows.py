@@ -55,7 +55,7 @@ def test_awkward_rows(device, settings, dtype):
 @pytest.mark.parametrize("most", [None, 5])
 def test_rows_with_and_without_top_k_share_a_batch(device, most):
     rows = [(0, 1, 0.9), (-1, 0.7, 1), (3, 1, 1), (700, 1, 0.9), (0, 0, 0.9), (10**6, 1, 0), (-2, 1, 1), (0, -1, 1)]
-    rows += [(0, 1, math.nan), (0, 1e-30, 0.9), (0, 1e30, 0.5003)]
+    rows += [(0, 1, math.nan), (0, 1e-30, 0.9), (0, 1e30, 0.5003), (0, -0.0, 1), (3, -0.0, 0.9)]
     top_k, temperature, top_p = (torch.tensor(each, device=device) for each in zip(*rows, strict=True))
     logits = 2 * torch.randn(len(rows), 4500, device=device)
     assert_follows_the_definition(logits, most, top_k=top_k, temperature=temperature, top_p=top_p)

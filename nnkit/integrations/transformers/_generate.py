@@ -34,17 +34,22 @@ class _Drawer:
         self.steps, self.draws = 0, list[Draw]()
 
     def __call__(self, input_ids: Any, logits: Any) -> Tensor:
-        seeds = None if self.seeds is None else self.seeds.to(logits.device)
-        positions = None if seeds is None else torch.full_like(seeds, self.steps)
+        positions = input_ids.new_full((len(input_ids),), self.steps)
+        # Seeds keep a greedy draw from using up torch's random numbers.
+        keys = greedy = {"seeds": positions, "positions": positions}
+        if self.seeds is not None:
+            keys = greedy | {"seeds": self.seeds.to(logits.device)}
+        elif self.sampler.temperature:
+            keys = {}
         self.steps += 1
         # A penalty or a ban changes the logits, and the model's own log-probabilities come before it.
         own = logits.log_softmax(-1) if self.processors and self.top_logprobs is not None else None
         scores = self.processors(input_ids, logits)
-        ids = drawn = self.sampler(scores, seeds=seeds, positions=positions, top_logprobs=self.top_logprobs)
+        ids = drawn = self.sampler(scores, **keys, top_logprobs=self.top_logprobs)
         if isinstance(drawn, Draw):
             ids = drawn.ids
             if own is not None:
-                best = TopKSampler(None, temperature=0)(own, top_logprobs=self.top_logprobs)
+                best = TopKSampler(None, temperature=0)(own, **greedy, top_logprobs=self.top_logprobs)
                 drawn = Draw(ids, drawn.logprobs, own.gather(-1, ids[:, None])[:, 0], *best[3:])
             self.draws.append(drawn)
         return torch.full_like(scores, -math.inf).scatter_(-1, ids[:, None], 0)

@@ -21,7 +21,7 @@ from nnkit._rehearsal import foreseen, is_rehearsing
 from nnkit._signature import KNOWN, remember
 from nnkit._torch import EMPTY_STRIDED, are_function_modes_off, current_gpu, matmul_precision, raw_stream
 from nnkit.kernels.triton.compiling import note_launch, start_triton, take_over
-from nnkit.kernels.triton.tiles import IS_TESTED_VERSION
+from nnkit.kernels.triton.tiles import IS_TESTED_VERSION, has_peers
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 _RUNTIME = triton.knobs.runtime
@@ -37,12 +37,12 @@ _thread = _Thread()
 
 
 def call(launcher: Callable[..., Any], signature: Any, arguments: Sequence[Any]) -> Any:
-    """`launcher(*arguments)`. What it does may depend only on their signature and the TF32 setting."""
+    """`launcher(*arguments)`. What it does may depend only on their signature, TF32 and `has_peers`."""
     before, after = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
     # Only Triton's own launch calls the hooks of a profiler such as Proton.
     if signature is None or getattr(before, "calls", before) or getattr(after, "calls", after):
         return launcher(*arguments)
-    key = (launcher, signature, matmul_precision())
+    key = (launcher, signature, matmul_precision(), has_peers())
     # The plan, or until there is one, the number of calls so far.
     known = KNOWN.get(key, 0)
     if callable(known):

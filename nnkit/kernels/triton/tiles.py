@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+from torch import distributed
 
 import triton
 import triton.language as tl
@@ -57,9 +58,17 @@ def hardware(device: torch.device) -> Hardware:
     return Hardware(properties.multi_processor_count, large_shared_memory, nvidia, has_gluon)
 
 
+def has_peers() -> bool:
+    """Whether a collective may hold multiprocessors while it waits for another rank.
+
+    A cooperative launch needs nearly all of them at once, so the two could wait for each other for ever.
+    """
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
 @functools.cache
 def overlapped(device: torch.device) -> dict[str, bool]:
-    """Launch options that let Hopper start a kernel while the one before it ends. It must call `await_inputs`."""
+    """Launch options that let Hopper start a kernel while the one before ends. It must wait, as `await_inputs` does."""
     return {"launch_pdl": True} if hardware(device).large_shared_memory and not _INTERPRETED else {}
 
 

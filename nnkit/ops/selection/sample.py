@@ -12,6 +12,7 @@ from nnkit.ops.selection.topk import MAX_TOPK
 
 # The best token's mass is 2⁴⁰, and a row's total must fit in int64.
 MAX_VOCABULARY = 2**22
+_NOT_WANTED: list[Any] = [None] * 3
 
 
 @kernel(strided=("logits",), mutates=("own_logprobs", "top_ids", "top_logprobs"))
@@ -55,6 +56,7 @@ def sample(backend: str, logits: Tensor, most: int | None, top_k: Tensor | None,
     most = vocabulary if most is None or most >= vocabulary else most
     request: list[Any] = [*per_row, *shared, seeds, positions, most < vocabulary and most <= MAX_TOPK]
     if top_n is None:
-        return sample_forward(backend, logits, most, top_k, *request, None, None, None)
-    own = (floats(logits, *rows), logits.new_empty((*rows, top_n), dtype=torch.int64), floats(logits, *rows, top_n))
+        return sample_forward(backend, logits, most, top_k, *request, *_NOT_WANTED)
+    top_ids = logits.new_empty((*rows, top_n), dtype=torch.int64)
+    own: list[Any] = [floats(logits, *rows), top_ids, floats(logits, *rows, top_n)]
     return *sample_forward(backend, logits, most, top_k, *request, *own), *own

@@ -103,7 +103,9 @@ def _conv_backward(
     # u of this token and the two before it, and what later tokens have added to the gradient of each.
     window, owed = (zeros, zeros, zeros), (zeros, zeros, zeros)
     grad_taps, grad_weight = (zeros, zeros, zeros, zeros), zeros
-    unfinished = (tl.zeros((ROWS, 1, COLUMNS), tl.float32),) * LAG
+    unfinished: tl.tuple = ()
+    for _place in tl.static_range(LAG):
+        unfinished += (tl.zeros((ROWS, 1, COLUMNS), tl.float32),)
     share = tl.arange(0, SHARES)[None, None, :]
     patience = tl.full((ROWS, PADDED_STREAMS, SHARES), PATIENCE, tl.int32)
     # The chains are laid end to end, so that any number of programs can share them evenly. Each has LAG empty places

@@ -17,7 +17,7 @@ def enter_forward(x: Tensor, carried: Tensor | None, fn: Tensor, *rest: Any, upd
     scale, base, iters, eps, norm_eps, mixed, *outputs = rest
     if carried is not None:
         partials, unmixed = project(x, fn, update, carried, mixed), None
-    elif hopper.takes(x):
+    elif hopper.takes(x) and (update is None or update[0].dtype == x.dtype):
         partials, unmixed = hopper.project_and_mix(x, fn, scale, base, eps, norm_eps, mixed, update)
     else:
         partials = project(x, fn, update)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nnkit.kernels.triton.partial_sums import sum_partials
-from nnkit.kernels.triton.tiles import FUSING, cdiv, hardware
+from nnkit.kernels.triton.tiles import FUSING, cdiv, hardware, has_peers
 
 _OPTIONS = {"num_warps": 8, "launch_cooperative_grid": True, **FUSING}
 # Streams of up to so many values stay in L2 for a second pass, which beats blanking a board.
@@ -21,7 +21,7 @@ _CACHED = 2**24
 def takes(x: Tensor) -> bool:
     (streams, width), found = x.shape[-2:], hardware(x.device)
     fits = x.dtype == torch.bfloat16 and streams == 4 and width % 512 == 0 and 1024 <= width <= 8192
-    return fits and found.has_gluon and width // 128 <= found.multiprocessors
+    return fits and found.has_gluon and width // 128 <= found.multiprocessors and not has_peers()
 
 
 def _grid(x: Tensor, columns: int, occupancy: int = 1) -> tuple[int, int, int]:

@@ -52,6 +52,8 @@ def copy_tile(
     ring: gl.shared_memory_descriptor, source_ptr: gl.tensor, turn: gl.tensor, walk: gl.tuple, WIDTH: gl.constexpr
 ) -> None:
     """Start copying a turn's tile. Tokens that do not exist become zeros."""
+    # The copy would not convert.
+    gl.static_assert(source_ptr.dtype.element_ty == ring.dtype)
     offsets, live = _offsets(turn, walk, ring.shape[1], ring.shape[2], WIDTH)
     _start_copy(in_ring(ring, turn), source_ptr + offsets, live)
 

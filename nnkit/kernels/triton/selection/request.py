@@ -27,6 +27,12 @@ def setting(settings_ptr: tl.tensor, shared: float, row: tl.tensor) -> tl.tensor
 
 
 @triton.jit
+def as_heat(temperature: tl.tensor) -> tl.tensor:
+    """One whose reciprocal is positive, which that of -0 or of a huge number is not."""
+    return tl.minimum(tl.abs(temperature.to(tl.float32)), 2.0**126)
+
+
+@triton.jit
 def top_k_of(top_ks_ptr: tl.tensor, most: int, vocabulary: int, row: tl.tensor) -> tl.tensor:
     """The vocabulary where there is no limit, and 0 where the row's own is out of range."""
     top_k = tl.full(row.shape, most, tl.int32)
@@ -43,7 +49,7 @@ def shares_of(pointers: tl.tuple, shared: tl.tuple, top_k: tl.tensor, row: tl.te
     top_p, min_p = setting(pointers[1], shared[1], row), setting(pointers[2], shared[2], row)
     valid = (top_k > 0) & (temperature >= 0) & (temperature < float("inf"))
     valid &= (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
-    temperature = tl.where(valid, tl.minimum(temperature.to(tl.float32), 2.0**126), 0.0)
+    temperature = tl.where(valid, as_heat(temperature), 0.0)
     return temperature, top_p.to(tl.float32), tl.minimum(tl.log(tl.where(valid, min_p.to(tl.float32), 0.0)), 0.0), valid
 
 

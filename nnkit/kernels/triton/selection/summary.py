@@ -13,7 +13,7 @@ import triton.language as tl
 from nnkit.kernels.triton.device import await_inputs, store
 from nnkit.kernels.triton.launch import jit_kernel
 from nnkit.kernels.triton.selection.cuts import mass
-from nnkit.kernels.triton.selection.request import Request, setting
+from nnkit.kernels.triton.selection.request import Request, as_heat, setting
 from nnkit.kernels.triton.selection.select import Groups
 from nnkit.kernels.triton.selection.window import Rows
 from nnkit.kernels.triton.tiles import FUSING, cdiv, power_of_two
@@ -79,12 +79,13 @@ def _summarize(
     await_inputs()
     row, piece = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces
     row_ptr, at = logits_ptr + row * stride, pieces_ptr + row * 3 * pieces + piece
-    heat = tl.minimum(setting(temperatures_ptr, temperature, row).to(tl.float32), 2.0**126)
+    heat = as_heat(setting(temperatures_ptr, temperature, row))
     logit = load_piece(row_ptr, piece * COLUMNS + tl.arange(0, COLUMNS), width)
     if samples_ptr is not None:
         slot = piece * (COLUMNS // SPACING) + tl.arange(0, COLUMNS // SPACING)
         # A scrambled place in each stretch, so that no period in the vocabulary skews the sample.
-        sample = load_piece(row_ptr, slot * SPACING + ((slot * slot * 40503 + slot * 25173) >> 11 & SPACING - 1), width)
+        place = (slot * 40503 % 32749 * (slot + 25173)) >> 11 & SPACING - 1
+        sample = load_piece(row_ptr, slot * SPACING + place, width)
         store(samples_ptr + row * pieces * (COLUMNS // SPACING) + slot, sample, None)
     if maxima_ptr is not None:
         group = piece * (COLUMNS // GROUP) + tl.arange(0, COLUMNS // GROUP)
