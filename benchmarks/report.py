@@ -54,11 +54,11 @@ def _kernel_chart(found: Results) -> Figure | None:
             legend["floor"] = axes.vlines(floor, top - 0.5, top + len(shares) - 0.5, color="black", linewidth=1.2)
         centres.append(top + (len(shares) - 1) / 2)
         top += len(shares) + 1
-    axes.set_yticks(centres, [f"{row.name}\n{row.shape}" for row in shown], fontsize=9)
+    labels = [f"{row.name} ({tables.short_name(min(row.cards))})\n{row.shape}" for row in shown]
+    axes.set_yticks(centres, labels, fontsize=9)
     axes.invert_yaxis()
     axes.margins(x=0.2, y=0.02)
-    cards = ", ".join(sorted({card for row in shown for card in row.cards}))
-    axes.set_xlabel(f"Kernel time, relative to nnkit's ({cards})", fontsize=9)
+    axes.set_xlabel("Kernel time, relative to nnkit's", fontsize=9)
     chart.legend(legend.values(), legend.keys(), loc="outside upper center", ncols=5, frameon=False, fontsize=9)
     return chart
 

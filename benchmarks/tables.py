@@ -77,11 +77,21 @@ def markdown(lines: Sequence[Line]) -> str:
     return "\n".join([head, "|---" * len(titles) + "|", *rest]) if titles else ""
 
 
+def _card(row: Row, rows: list[Row]) -> Line:
+    """A column for a table that has figures from several cards."""
+    is_mixed = any(each.cards != row.cards for each in rows)
+    return {"card": ", ".join(sorted(map(short_name, row.cards)))} if is_mixed else {}
+
+
+def short_name(card: str) -> str:
+    return card.removeprefix("NVIDIA ").split()[0]
+
+
 def _ops(rows: list[Row], **memory: str) -> Iterator[Line]:
     """`memory` gives the results' fields to show, and their titles. The brackets hold the least of the others."""
     for row in rows:
         spent, share, operations = row.ours.get(row.metric), row.floor_share(), row.record["details"].get("operations")
-        line = {"op": f"{row.name} {row.shape}"}
+        line = {"op": f"{row.name} {row.shape}"} | _card(row, rows)
         if any(each.mode != FORWARD for each in rows):
             line["pass"] = "both" if row.mode == TRAINING else row.mode
         line |= {"µs": _cell(row.ours, row.metric), "floor": f"{share:.0%}" if share else ""}
@@ -130,6 +140,7 @@ def _networks(rows: list[Row]) -> Iterator[Line]:
         rival = row.ours | {"elapsed_us": row.ours["rival_elapsed_us"]} if "rival_elapsed_us" in row.ours else None
         yield {
             "workload": f"{row.name} {row.shape}" + ", training" * (row.mode == STEP),
+            **_card(row, rows),
             "ms": _cell(row.ours, "elapsed_us", 1000, rival or baseline),
             "kernels, ms": _cell(row.ours, "kernel_us", 1000, baseline),
             "optimizer, ms": figure(row.ours.get("optimizer_us"), 1000),

@@ -1,5 +1,7 @@
 """The kernels whose programs exchange sums through a board. On other GPUs the same tests run the plain kernels."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -51,8 +53,7 @@ def test_a_rank_among_others_launches_nothing_cooperatively(case, triton_backend
     arguments = inputs(case, MANY, device)
     for _ in range(3):
         run(case, case.op, arguments)
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr("nnkit.kernels.triton.tiles.distributed", mock.Mock(get_world_size=lambda: 2))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         assert_matches_definition(case, arguments)
     names = {event.name for event in profile.events()}
