@@ -92,6 +92,10 @@ def trace_experts_under_autocast(tokens):
     out, pre = experts.experts_forward("triton", *inputs, None, True)
     by_row = experts.experts_backward("triton", out, *inputs, pre, None, [True] * 4)[3:]
     experts.gate_up_backward("triton", *inputs[:2], *by_row)
+    # Only float16 launches this, and that variant is slow to compile. Launchers load after the stand-in is in place.
+    from nnkit.kernels.triton.moe.experts_rows import spread_tokens
+
+    spread_tokens(x.half(), indices.int(), indices)
 
 
 def trace_large_tables(count):

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from nnkit._precision import compute_dtype
 from nnkit._torch import sparse_indices, sparse_values
-from nnkit.backend import candidate, select
 from nnkit.functional.engram.lookup import sparse_tensor
 from nnkit.modules._host_memory import can_pin, host_empty, pin, pinned_for
-from nnkit.ops.engram.host_gradient import side_stream
+from nnkit.ops.engram.host_gradient import kernels_take, side_stream
 from nnkit.ops.engram.sparse_rows import has_sparse_rows
 
 # A table's gradient and its two numbers for each row may take this share of a GPU's memory.
@@ -27,14 +26,12 @@ def staging_device(op: str, param: Tensor, momentum: Tensor | None = None) -> to
     if not (can_pin(param) and param.grad is not None and has_sparse_rows(param.grad)):
         return None
     device, tensors = pinned_for(param) or param.device, [param] if momentum is None else [param, momentum]
-    if candidate(device.type) != "triton":
-        return None
-    choose = functools.partial(select, op, [param.new_empty(0, device=device), *tensors])
-    if choose(_limit(param.grad, tensors, device)) != "triton":
+    takes = functools.partial(kernels_take, op, device, tensors)
+    if not takes(_limit(param.grad, tensors, device)):
         return None
     if device.type == "cuda" and momentum is not None:
         pin(momentum, device)
-        if choose(None if pinned_for(momentum) else "the host table's momentum is not pinned") != "triton":
+        if not takes(None if pinned_for(momentum) else "the host table's momentum is not pinned"):
             return None
     return device
 

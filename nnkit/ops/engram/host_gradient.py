@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nnkit._autograd import differentiable
+from nnkit.backend import candidate, select
 from nnkit.functional.engram import lookup as eager
 
 
@@ -63,3 +64,10 @@ def with_host_gradient(rows: Tensor, table: Tensor, sparse: bool, found: Tensor)
     """`found` [..., W], which was fetched for `rows` [..., 1], as a part of the autograd graph."""
     transit = _Transit()
     return _on_gpu(_on_cpu(table, rows.numel(), sparse, transit), rows, [found], transit)
+
+
+def kernels_take(op: str, device: torch.device, tensors: list[Tensor], limit: str | None) -> bool:
+    """Whether Triton's kernels on `device` run `op` on these host tensors. `limit` is a reason why they cannot."""
+    if candidate(device.type) != "triton":
+        return False
+    return select(op, [tensors[0].new_empty(0, device=device), *tensors], limit) == "triton"
