@@ -34,6 +34,10 @@ RUNS = [
     ("mhc_pre_apply_mix", 37, FP16, {"streams": 3, "width": 1061}),
     ("mhc_post", 37, BF16, {"streams": 4, "width": 528}),
     ("mhc_sinkhorn", 37, FP32, {"streams": 3, "iters": 20}),
+    # Two groups of mixes, and columns and tokens that both end within a patch.
+    ("mhc_block", 37, BF16, {"streams": 4, "width": 528, "sublayer": torch.sin}),
+    ("mhc_head", 37, FP16, {"streams": 3, "width": 141}),
+    ("mhc_multilayer_recompute", 37, BF16, {"streams": 4, "width": 528, "layers": 3, "last_post": False}),
     ("engram_gate", 37, BF16, {"streams": 3, "width": 1061, "masked": True}),
     # Only some of the operands fit on chip.
     ("engram_gate", 7, BF16, {"streams": 4, "width": 7168}),

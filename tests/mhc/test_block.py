@@ -80,6 +80,7 @@ def test_sinkhorn_of_extreme_logits(iters, streams, eps, backend, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.tilelang
 def test_fn_keeps_more_bits_than_bfloat16(dtype, backend, device):
     # The two halves of fn differ by one TF32 step, which bfloat16 would round away.
     x, fn = torch.ones(4, 64, device=device, dtype=dtype), torch.ones(24, 256, device=device)
@@ -102,6 +103,7 @@ def test_float32_streams_follow_the_matmul_precision(triton_backend, device, req
     torch.testing.assert_close(run(case, case.op, arguments).tensors, exact.tensors, rtol=2e-2, atol=5e-2)
 
 
+@pytest.mark.tilelang
 def test_zero_streams_and_a_tiny_norm_eps_stay_finite(backend, device):
     block = lively_block(nn.Identity(), 8, device, norm_eps=1e-20)
     x = torch.zeros(3, 4, 8, device=device, requires_grad=True)

@@ -37,6 +37,10 @@ def streams(device, dtype=torch.float32):
     return torch.randn(1, 3, 4, WIDTH, device=device, dtype=dtype, requires_grad=True)
 
 
+def narrowest(backend, device):
+    return torch.float32 if (backend, device.type) == ("tilelang", "cpu") else torch.bfloat16
+
+
 def with_gradients(outputs, x, module):
     outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
     return outputs + list(torch.autograd.grad(outputs, [x, *module.parameters()], upstream(outputs)))
@@ -46,6 +50,7 @@ def assert_agree(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.tilelang
 def test_equals_the_layers_in_sequence(backend, device):
     layers = blocks(5, device)
     layers[4].norm_eps = 0.5
@@ -76,6 +81,7 @@ def single_pass_by_the_formula(layers, x):
     return x, carried
 
 
+@pytest.mark.tilelang
 def test_single_pass_follows_the_formula_whole_and_in_pieces(backend, device):
     layers, x = blocks(4, device), streams(device)
     layers.insert(3, nn.Softsign())
@@ -118,14 +124,15 @@ def test_a_block_with_its_own_call_is_called():
 @pytest.mark.parametrize("recompute", [2, "auto", 9])
 @pytest.mark.tilelang
 def test_recompute_changes_no_gradient_and_reruns_no_sublayer(single_pass, recompute, backend, device):
-    dtype = torch.bfloat16 if backend == "triton" else torch.float32
+    dtype = torch.float32 if backend == "eager" else narrowest(backend, device)
     stack, x = nnkit.MHCStack(blocks(4, device, dtype), single_pass=single_pass), streams(device, dtype)
     expected = with_gradients(stack(x), x, stack)
     stack.recompute = recompute
-    (assert_same_bits if backend == "triton" else assert_agree)(with_gradients(stack(x), x, stack), expected)
+    (assert_agree if backend == "eager" else assert_same_bits)(with_gradients(stack(x), x, stack), expected)
     assert [layer.sublayer.calls for layer in stack.layers] == [2] * 4
 
 
+@pytest.mark.tilelang
 def test_recompute_under_checkpointing_and_with_a_loss_from_the_middle(backend, device):
     stack, x = nnkit.MHCStack(blocks(4, device)), streams(device)
 
@@ -185,10 +192,11 @@ def test_auto_recompute_halves_what_32_blocks_hold(backend, device, visible_allo
 @pytest.mark.parametrize(
     ("tokens", "widths"), [(3, [40]), pytest.param(8192, [2560, 4096, 7168, 8192], marks=pytest.mark.large)]
 )
-def test_multilayer_recompute_has_the_bits_of_the_ops_in_turn(layers, posts, tokens, widths, triton_backend, device):
-    case = CASES["mhc_multilayer_recompute"]
+@pytest.mark.tilelang
+def test_multilayer_recompute_has_the_bits_of_the_ops_in_turn(layers, posts, tokens, widths, kernel_backend, device):
+    case, dtype = CASES["mhc_multilayer_recompute"], narrowest(kernel_backend, device)
     for width in widths if layers <= 10 else widths[:1]:
-        arguments = case.inputs(Maker((tokens,), torch.bfloat16, device), 4, width, layers, posts == layers)
+        arguments = case.inputs(Maker((tokens,), dtype, device), 4, width, layers, posts == layers)
         inputs, residuals = case.op(**arguments)
         x, pres, ys, post_mixes, combs = arguments.values()
         assert (len(inputs), len(residuals)) == (layers, posts)

@@ -52,14 +52,6 @@ def mhc_coefficients(
         comb = mhc_sinkhorn(scale₂·m[2n:] + base[2n:])
     """
     check_mhc_coefficients(x, fn, scale, base, sinkhorn_iters, eps, norm_eps)
-    pre, post, comb_logits = unbalanced_coefficients(x, fn, scale, base, eps, norm_eps)
-    return pre, post, mhc_sinkhorn(comb_logits, sinkhorn_iters, eps)
-
-
-def unbalanced_coefficients(
-    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, eps: float, norm_eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """pre, post and the logits of comb."""
     streams, dtype = x.shape[-2], compute_dtype(x, fn, scale, base)
     parts = (streams, streams, streams * streams)
     mixes = project(x.to(dtype), fn, norm_eps).split(parts, -1)
@@ -67,4 +59,8 @@ def unbalanced_coefficients(
         factor * mix + bias
         for factor, mix, bias in zip(scale.to(dtype), mixes, base.to(dtype).split(parts), strict=True)
     )
-    return pre.sigmoid() + eps, 2 * post.sigmoid(), comb.unflatten(-1, (streams, streams))
+    return (
+        pre.sigmoid() + eps,
+        2 * post.sigmoid(),
+        mhc_sinkhorn(comb.unflatten(-1, (streams, streams)), sinkhorn_iters, eps),
+    )

@@ -14,7 +14,7 @@ import tilelang
 from nnkit.kernels.tilelang import limits
 from nnkit.kernels.tilelang.operands import Number, Operand, Slot, Sums
 from nnkit.kernels.tilelang.plan import DIALECTS, ROW_ROLES, Dialect, Plan, Split, make_plan
-from nnkit.kernels.tilelang.program import build
+from nnkit.kernels.tilelang.program import ROW_COUNT, build
 from tilelang.backend.target import determine_target
 
 # The kernels mask their own tails, and place their own barriers.
@@ -110,6 +110,9 @@ def run(body: Any, rows: int, split: Split, /, **arguments: Any) -> Any:
             continue
         slots.append((name, slot))
         values.append(value)
+    if not any(slot.role in ROW_ROLES for _, slot in slots):
+        slots.append((ROW_COUNT, Slot("number", torch.int64)))
+        values.append(rows)
     summed = next((slot.size for _, slot in slots if slot.role == "sums"), None)
     if rows == 0:
         return None if summed is None else torch.zeros(1, summed, dtype=torch.float32, device=device)

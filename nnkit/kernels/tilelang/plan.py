@@ -40,6 +40,7 @@ class Split(NamedTuple):
 
     width: int = 1
     dtype: torch.dtype | None = None
+    most_lanes: int = limits.SIMT_THREADS
 
 
 class Plan(NamedTuple):
@@ -82,7 +83,7 @@ def make_plan(dialect: Dialect, split: Split, slots: Mapping[str, Slot]) -> Plan
         vector = min(max(dialect.vector_bytes // split.dtype.itemsize, 1), split.width & -split.width)
         # Each team has sums of its own, so a kernel with sums takes fewer and larger teams.
         shares = -(-split.width // dialect.columns_per_thread) * (2 if summed else 1)
-        lanes = min(_power_of_two(shares), threads)
+        lanes = min(_power_of_two(shares), threads, split.most_lanes)
     plan = Plan(dialect, threads // lanes, lanes, vector, (), 1)
 
     unit = dialect.copies_multiples_of

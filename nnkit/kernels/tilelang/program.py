@@ -11,19 +11,23 @@ from nnkit.kernels.tilelang.plan import ROW_ROLES, WARP, Plan
 from nnkit.kernels.tilelang.team import Expr, Row, Team
 from tilelang.language.eager.builder import Builder
 
+# The parameter that gives the rows where no operand's shape does.
+ROW_COUNT = "row_count"
+
 
 def _dtype(slot: Slot) -> str:
     return str(slot.dtype).removeprefix("torch.")
 
 
 class _Program:
-    """Declares the parameters: the count of programs, then one for each slot. The operands' shapes give the rows."""
+    """Declares the parameters: the count of programs, then one for each slot."""
 
     def __init__(self, plan: Plan, slots: Mapping[str, Slot], builder: Builder) -> None:
-        self.plan, self.slots = plan, slots
+        self.plan, self.slots = plan, {name: slot for name, slot in slots.items() if name != ROW_COUNT}
         self.language: Any = importlib.import_module(f"tilelang.{plan.dialect.name}.language")
         self.rows, self.programs = T.dynamic("rows", "int64"), builder.arg("programs", T.int32())
         self.given = {name: builder.arg(name, self._parameter(name, slot)) for name, slot in slots.items()}
+        self.rows = self.given.get(ROW_COUNT, self.rows)
         self.held: dict[str, Any] = {}
         self.exchange = None
 

@@ -1,5 +1,6 @@
 """What a kernel's body is written with: the team of threads that shares a row, and views of that row."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -112,20 +113,29 @@ class Row:
 
     def load(self, column: Expr, parts: int = 1, stride: int = 0) -> Local:
         """An array [parts, vector] of the elements from `column`, `column + stride` and so on."""
-        return _load(self, column, parts, stride)
+        return self.gather(lambda part: part * stride + column, parts)
+
+    def gather(self, start: Callable[[Expr], Expr], parts: int, length: int = 0) -> Local:
+        """An array [parts, length or vector] of the elements from each `start(part)`, a multiple of that length."""
+        if not length:
+            return _gather(self, start, parts, self.team.vector, self.team.vector)
+        widest = max(8 * self.team.plan.dialect.vector_bytes // self.buffer.dtype.bits, 1)
+        return _gather(self, start, parts, length, math.gcd(length, widest))
 
     def store(self, column: Expr, values: Local, stride: int = 0) -> None:
         _store(self, column, values, stride)
 
 
 @T.macro
-def _load(row: Row, column: Expr, parts: int, stride: int) -> Local:
-    stored, values = T.alloc_local((parts, row.team.vector), row.dtype), row.team.empty(parts)
+def _gather(row: Row, start: Callable[[Expr], Expr], parts: int, length: int, vector: int) -> Local:
+    stored, values = T.alloc_local((parts, length), row.dtype), T.alloc_local((parts, length), "float32")
     for part in T.unroll(parts):
-        for cell in T.vectorized(row.team.vector):
-            stored[part, cell] = row.buffer[(*row.row, part * stride + column + cell)]
-    for part, cell in row.team.cells(parts):
-        values[part, cell] = T.cast(stored[part, cell], "float32")
+        for first in list(range(0, length, vector)):
+            for cell in T.vectorized(vector):
+                stored[part, first + cell] = row.buffer[(*row.row, start(part) + first + cell)]
+    for part in T.unroll(parts):
+        for cell in T.unroll(length):
+            values[part, cell] = T.cast(stored[part, cell], "float32")
     return values
 
 

@@ -4,14 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from nnkit.backend import KERNEL_BACKENDS
 from nnkit.functional.mhc import block as eager
 from nnkit.ops._entry import op
-from nnkit.ops.mhc.stack import limit, run_blocks
+from nnkit.ops.mhc.fused import run_fused
+from nnkit.ops.mhc.stack import limit
 
 
-@op(eager.mhc_block, eager.check_mhc_block, limit=limit, has_backends=KERNEL_BACKENDS)
+@op(eager.mhc_block, eager.check_mhc_block, limit=limit)
 def mhc_block(backend: str, x: Tensor, *rest: Any) -> Any:
     *block, iters, eps, norm_eps = rest
-    x, _, (extra,) = run_blocks(backend, x, [block], (iters, eps, norm_eps), None, None)
+    x, _, (extra,) = run_fused(backend, x.contiguous(), [block], (iters, eps, norm_eps), None, None)
     return x if extra is None else (x, *extra)

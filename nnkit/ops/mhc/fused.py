@@ -1,4 +1,4 @@
-"""mHC blocks on Triton, as a chain of Functions that lie before, between and after the sublayers.
+"""mHC blocks on kernels, as a chain of Functions that lie before, between and after the sublayers.
 
 The streams feed the projection, the mix and the update, and autograd would write and sum three gradients for them.
 So the update takes the streams detached, beside a stand-in that holds no values, and gives the stand-in its own
@@ -218,6 +218,12 @@ class _Leave(torch.autograd.Function):
         return None, None, grad, None, *grads, *(None,) * len(history)
 
 
+def _run_sublayer(backend: str, sublayer: Any, mixed: Tensor) -> tuple[Tensor, tuple[Any, ...] | None]:
+    y, extra = run_sublayer(sublayer, mixed)
+    # Autocast may have made it 16-bit, which TileLang's cpu dialect lacks.
+    return y.float() if backend == "tilelang" and y.is_cpu else y, extra
+
+
 def _infer(settings: Settings, x: Tensor, blocks: Sequence[Block], carried: Tensor | None) -> Outputs:
     """`run_fused` without its Functions, whose cost on the host shows when decoding."""
     backend, extras = settings[0], []
@@ -230,7 +236,7 @@ def _infer(settings: Settings, x: Tensor, blocks: Sequence[Block], carried: Tens
             mixed, post, comb = enter_inference(backend, x, *entry)
         else:
             mixed, pre, post, comb, _ = enter_forward(backend, x, carried, *entry)
-        y, extra = run_sublayer(sublayer, mixed)
+        y, extra = _run_sublayer(backend, sublayer, mixed)
         carried = None if carried is None else pre
         update = (y, post, comb, carried)
         extras.append(extra)
@@ -263,7 +269,7 @@ def run_fused(
             stand_in, mixed, post, comb, *pre = _Enter.apply(settings, x, *entry)
         # The streams before need not outlive this point.
         update = ()
-        y, extra = run_sublayer(sublayer, mixed)
+        y, extra = _run_sublayer(backend, sublayer, mixed)
         update, carried = (stand_in, x.detach(), y, post, comb), pre[0] if pre else None
         extras.append(extra)
     return _Leave.apply(backend, history.replay, *update, *history.tensors), carried, extras

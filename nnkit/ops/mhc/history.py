@@ -13,7 +13,6 @@ from nnkit._autograd import first_order
 from nnkit._torch import after_backward
 from nnkit.functional import mhc_post
 from nnkit.ops.mhc.multilayer_recompute import multilayer_recompute_forward
-from nnkit.ops.mhc.post import post_forward
 
 # fn, scale, base and the sublayer.
 Block = tuple[Tensor, Tensor, Tensor, Callable[[Tensor], Any]]
@@ -44,12 +43,11 @@ class Replay:
 
     def _replay(self, history: Sequence[Tensor]) -> list[Tensor]:
         x, ys, posts, combs = history[0], list(history[1::3]), list(history[2::3]), list(history[3::3])
-        if self.backend == "triton":
+        if self.backend != "eager":
             return multilayer_recompute_forward(self.backend, x, [], ys, posts, combs)
         streams = [x]
         for y, post, comb in zip(ys, posts, combs, strict=True):
-            update = (y, streams[-1], post, comb)
-            streams.append(mhc_post(*update) if self.backend == "eager" else post_forward(self.backend, *update))
+            streams.append(mhc_post(y, streams[-1], post, comb))
         return streams[1:]
 
 

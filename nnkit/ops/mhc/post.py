@@ -27,5 +27,5 @@ def post_branch_grads(grad: Tensor, y: Tensor, x: Tensor, post: Tensor) -> tuple
     return like(y), like(post), floats(x, *post.shape, post.shape[-1])
 
 
-apply_post = differentiable(post_forward, post_backward, wrt=["y", "x", "post", "comb"])
-mhc_post = op(eager.mhc_post, eager.check_mhc_post, limit=lambda y, x, *_: limit_of_streams(x))(apply_post)
+_post = differentiable(post_forward, post_backward, wrt=["y", "x", "post", "comb"])
+mhc_post = op(eager.mhc_post, eager.check_mhc_post, limit=lambda y, x, *_: limit_of_streams(x))(_post)

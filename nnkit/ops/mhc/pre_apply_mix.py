@@ -26,5 +26,5 @@ def pre_grad(grad: Tensor, x: Tensor) -> Tensor:
     return floats(x, *x.shape[:-1])
 
 
-pre_apply_mix = differentiable(pre_apply_mix_forward, pre_apply_mix_backward, wrt=["x", "pre"])
-mhc_pre_apply_mix = op(eager.mhc_pre_apply_mix, eager.check_mhc_pre_apply_mix, limit=limit_of_streams)(pre_apply_mix)
+_pre_apply_mix = differentiable(pre_apply_mix_forward, pre_apply_mix_backward, wrt=["x", "pre"])
+mhc_pre_apply_mix = op(eager.mhc_pre_apply_mix, eager.check_mhc_pre_apply_mix, limit=limit_of_streams)(_pre_apply_mix)

@@ -23,5 +23,5 @@ def _limit(logits: Tensor, iters: int, eps: float) -> str | None:
     return stream_limit(logits.shape[-1], sinkhorn_iters=iters)
 
 
-sinkhorn = differentiable(sinkhorn_forward, sinkhorn_backward, wrt=["logits"])
-mhc_sinkhorn = op(eager.mhc_sinkhorn, eager.check_mhc_sinkhorn, limit=_limit)(sinkhorn)
+_sinkhorn = differentiable(sinkhorn_forward, sinkhorn_backward, wrt=["logits"])
+mhc_sinkhorn = op(eager.mhc_sinkhorn, eager.check_mhc_sinkhorn, limit=_limit)(_sinkhorn)

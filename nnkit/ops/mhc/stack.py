@@ -5,24 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnkit.backend import KERNEL_BACKENDS
 from nnkit.functional.mhc import stack as eager
 from nnkit.ops._entry import op
 from nnkit.ops._limits import stream_limit
 from nnkit.ops.mhc.composed import run_composed
 from nnkit.ops.mhc.fused import run_fused
-from nnkit.ops.mhc.history import Outputs
 
 
 def limit(x: Tensor, fn: Any, scale: Any, base: Any, sublayer: Any, iters: int, *_: object) -> str | None:
     return stream_limit(x.shape[-2], x.shape[-1], iters)
 
 
-def run_blocks(backend: str, x: Tensor, *rest: Any) -> Outputs:
-    return (run_fused if backend == "triton" else run_composed)(backend, x.contiguous(), *rest)
-
-
-@op(eager.mhc_stack, eager.check_mhc_stack, limit=limit, has_backends=KERNEL_BACKENDS, runs_eager=True)
+@op(eager.mhc_stack, eager.check_mhc_stack, limit=limit, runs_eager=True)
 def mhc_stack(backend: str, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor | None, list[tuple[Any, ...]]]:
     fns, scales, bases, sublayers, iters, eps, norm_eps, pre, recompute = rest
     lists, numbers = (fns, scales, bases, sublayers), (iters, eps, norm_eps)
@@ -31,5 +25,6 @@ def mhc_stack(backend: str, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor | Non
     # The compiler chooses for itself what to keep of the definition.
     if backend == "eager" and (recompute is None or torch.compiler.is_compiling()):
         return eager.mhc_stack(x, *lists, *numbers, pre=pre)
-    x, pre, extras = run_blocks(backend, x, list(zip(*lists, strict=True)), numbers, pre, recompute)
+    arguments = (x.contiguous(), list(zip(*lists, strict=True)), numbers, pre, recompute)
+    x, pre, extras = run_composed(*arguments) if backend == "eager" else run_fused(backend, *arguments)
     return x, pre, [extra or () for extra in extras]

@@ -5,18 +5,25 @@ from torch import Tensor
 import tilelang.language.common as T
 from nnkit.kernels.tilelang.launch import over_streams, run
 from nnkit.kernels.tilelang.operands import reads, writes
-from nnkit.kernels.tilelang.team import Row, Team, filled
+from nnkit.kernels.tilelang.team import Local, Row, Team, filled
+
+
+@T.macro
+def updated(team: Team, xs: Local, ys: Local, post: Row, comb: Row, streams: int) -> Local:
+    values = team.empty(streams)
+    for j, cell in team.cells(streams):
+        # Of a sum of two products, a compiler may fuse either. From 0, every kernel gets the same bits.
+        values[j, cell] = 0.0
+        values[j, cell] += post[j] * ys[0, cell]
+        for i in T.unroll(streams):
+            values[j, cell] += comb[i * streams + j] * xs[i, cell]
+    return values
 
 
 @T.macro
 def _post_forward(team: Team, x: Row, out: Row, y: Row, post: Row, comb: Row, streams: int, width: int) -> None:
     for column in team.columns(width):
-        xs, ys, mixed = x.load(column, streams, width), y.load(column), team.empty(streams)
-        for j, cell in team.cells(streams):
-            mixed[j, cell] = post[j] * ys[0, cell]
-            for i in T.unroll(streams):
-                mixed[j, cell] += comb[i * streams + j] * xs[i, cell]
-        out.store(column, mixed, width)
+        out.store(column, updated(team, x.load(column, streams, width), y.load(column), post, comb, streams), width)
 
 
 @T.macro
@@ -24,11 +31,11 @@ def _post_backward(
     team: Team,
     grad: Row,
     x: Row,
-    grad_x: Row,
+    grad_x: Row | None,
     y: Row,
     grad_y: Row,
     post: Row,
-    comb: Row,
+    comb: Row | None,
     grad_post: Row,
     grad_comb: Row,
     streams: int,
@@ -38,18 +45,22 @@ def _post_backward(
     dots = filled((streams + 1) * streams)
     for column in team.columns(width):
         grads, xs, ys = grad.load(column, streams, width), x.load(column, streams, width), y.load(column)
-        for_x, for_y = team.empty(streams), team.empty()
         for i, cell in team.cells(streams):
-            for_x[i, cell] = 0.0
             for j in T.unroll(streams):
-                for_x[i, cell] += comb[i * streams + j] * grads[j, cell]
                 dots[i * streams + j] += xs[i, cell] * grads[j, cell]
+        if grad_x is not None and comb is not None:
+            for_x = team.empty(streams)
+            for i, cell in team.cells(streams):
+                for_x[i, cell] = 0.0
+                for j in T.unroll(streams):
+                    for_x[i, cell] += comb[i * streams + j] * grads[j, cell]
+            grad_x.store(column, for_x, width)
+        for_y = team.empty()
         for cell in T.unroll(team.vector):
             for_y[0, cell] = 0.0
             for j in T.unroll(streams):
                 for_y[0, cell] += post[j] * grads[j, cell]
                 dots[streams * streams + j] += ys[0, cell] * grads[j, cell]
-        grad_x.store(column, for_x, width)
         grad_y.store(column, for_y)
     team.sum(dots)
     if team.lane == 0:
@@ -69,12 +80,16 @@ def post_backward(
     y: Tensor,
     x: Tensor,
     post: Tensor,
-    comb: Tensor,
+    comb: Tensor | None,
     grad_y: Tensor,
-    grad_x: Tensor,
+    grad_x: Tensor | None,
     grad_post: Tensor,
     grad_comb: Tensor,
 ) -> None:
     tokens, split, sizes = over_streams(x)
     grads = writes(grad_x=grad_x, grad_y=grad_y, grad_post=grad_post, grad_comb=grad_comb)
     run(_post_backward, tokens, split, **reads(grad=grad, x=x, y=y, post=post, comb=comb), **grads, **sizes)
+
+
+def post_branch_grads(grad: Tensor, y: Tensor, x: Tensor, post: Tensor, grad_y: Tensor, *grad_mixes: Tensor) -> None:
+    post_backward(grad, y, x, post, None, grad_y, None, *grad_mixes)

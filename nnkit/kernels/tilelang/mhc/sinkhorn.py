@@ -17,7 +17,7 @@ def _cell(line: Expr, at: Expr, streams: int, along_rows: bool) -> Expr:
 
 
 @T.macro
-def _softmax(logits: Row, comb: Local, offset: Expr, streams: int) -> None:
+def _softmax(logits: Row | Local, comb: Local, offset: Expr, streams: int) -> None:
     peak, total = filled(1), filled(1)
     for i in T.unroll(streams):
         peak[0], total[0] = logits[i * streams], 0.0
@@ -59,7 +59,7 @@ def _undo(comb: Local, grads: Local, keep: Any, step: Expr, streams: int, along_
 
 
 @T.macro
-def _balance(logits: Row, keep: Any, iters: Expr, eps: Expr, streams: int) -> Local:
+def balance(logits: Row | Local, keep: Any, iters: Expr, eps: Expr, streams: int) -> Local:
     comb = T.alloc_local((streams * streams,), "float32")
     _softmax(logits, comb, eps, streams)
     _normalise(comb, keep, 0, eps, streams, False)
@@ -80,18 +80,11 @@ class _Kept(NamedTuple):
 
 
 @T.macro
-def _sinkhorn_forward(team: Team, logits: Row, out: Row, iters: Expr, eps: Expr, streams: int) -> None:
-    comb = _balance(logits, None, iters, eps, streams)
-    for cell in T.unroll(streams * streams):
-        out[cell] = comb[cell]
-
-
-@T.macro
-def _sinkhorn_backward(
-    team: Team, logits: Row, grad: Row, out: Row, divisors: Row, tokens: Expr, iters: Expr, eps: Expr, streams: int
-) -> None:
+def balance_backward(
+    logits: Row | Local, grad: Row, divisors: Row, tokens: Expr, iters: Expr, eps: Expr, streams: int
+) -> Local:
     keep = _Kept(divisors, tokens)
-    comb, grads, dot = _balance(logits, keep, iters, eps, streams), filled(streams * streams), filled(1)
+    comb, grads, dot = balance(logits, keep, iters, eps, streams), filled(streams * streams), filled(1)
     for cell in T.unroll(streams * streams):
         grads[cell] = grad[cell]
     last = T.cast(iters, "int32") - 1
@@ -106,7 +99,28 @@ def _sinkhorn_backward(
         for j in T.unroll(streams):
             dot[0] += grads[i * streams + j] * comb[i * streams + j]
         for j in T.unroll(streams):
-            out[i * streams + j] = comb[i * streams + j] * (grads[i * streams + j] - dot[0])
+            grads[i * streams + j] = comb[i * streams + j] * (grads[i * streams + j] - dot[0])
+    return grads
+
+
+def backward_rounds(like: Tensor, tokens: int, streams: int, iters: int, eps: float) -> dict[str, Any]:
+    """The arguments that a kernel hands on to `balance_backward`."""
+    divisors = like.new_empty((2 * iters - 1) * streams, tokens, dtype=torch.float32)
+    return whole(divisors=divisors) | {"tokens": Number(tokens), "iters": Number(iters), "eps": eps}
+
+
+@T.macro
+def _sinkhorn_forward(team: Team, logits: Row, out: Row, iters: Expr, eps: Expr, streams: int) -> None:
+    comb = balance(logits, None, iters, eps, streams)
+    for cell in T.unroll(streams * streams):
+        out[cell] = comb[cell]
+
+
+@T.macro
+def _sinkhorn_backward(team: Team, logits: Row, grad: Row, out: Row, streams: int, **rounds: Any) -> None:
+    grads = balance_backward(logits, grad, **rounds, streams=streams)
+    for cell in T.unroll(streams * streams):
+        out[cell] = grads[cell]
 
 
 def sinkhorn_forward(logits: Tensor, iters: int, eps: float, out: Tensor) -> None:
@@ -116,15 +130,5 @@ def sinkhorn_forward(logits: Tensor, iters: int, eps: float, out: Tensor) -> Non
 
 def sinkhorn_backward(logits: Tensor, grad: Tensor, iters: int, eps: float, out: Tensor) -> None:
     tokens, streams = logits.shape[:-2].numel(), logits.shape[-1]
-    divisors = logits.new_empty((2 * iters - 1) * streams, tokens, dtype=torch.float32)
-    operands = reads(logits=logits, grad=grad) | writes(out=out) | whole(divisors=divisors)
-    run(
-        _sinkhorn_backward,
-        tokens,
-        Split(),
-        **operands,
-        tokens=Number(tokens),
-        iters=Number(iters),
-        eps=eps,
-        streams=streams,
-    )
+    operands = reads(logits=logits, grad=grad) | writes(out=out) | backward_rounds(logits, tokens, streams, iters, eps)
+    run(_sinkhorn_backward, tokens, Split(), **operands, streams=streams)
