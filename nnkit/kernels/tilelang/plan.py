@@ -41,6 +41,8 @@ class Split(NamedTuple):
     width: int = 1
     dtype: torch.dtype | None = None
     most_lanes: int = limits.SIMT_THREADS
+    # The CUDA compiler holds back registers, so that a multiprocessor can run this many programs at once.
+    resident: int = 1
 
 
 class Plan(NamedTuple):
@@ -53,6 +55,7 @@ class Plan(NamedTuple):
     on_chip: tuple[str, ...]
     # With 2, one step's copies overlap another's arithmetic.
     versions: int
+    resident: int
 
     @property
     def threads(self) -> int:
@@ -84,7 +87,7 @@ def make_plan(dialect: Dialect, split: Split, slots: Mapping[str, Slot]) -> Plan
         # Each team has sums of its own, so a kernel with sums takes fewer and larger teams.
         shares = -(-split.width // dialect.columns_per_thread) * (2 if summed else 1)
         lanes = min(_power_of_two(shares), threads, split.most_lanes)
-    plan = Plan(dialect, threads // lanes, lanes, vector, (), 1)
+    plan = Plan(dialect, threads // lanes, lanes, vector, (), 1, split.resident)
 
     unit = dialect.copies_multiples_of
     copied = [name for name, slot in slots.items() if unit and slot.role in ROW_ROLES and slot.row_bytes % unit == 0]

@@ -108,6 +108,8 @@ def _settle_sums(self: _Program, program: Expr, clear: bool) -> None:
 def _persist(self: _Program, body: Any, constants: Mapping[str, Any]) -> None:
     teams = self.plan.teams
     with self.grid() as program:
+        if self.plan.dialect.name == "cuda" and self.plan.resident > 1:
+            self.language.annotate_min_blocks_per_sm(self.plan.resident)
         self.allocate()
         _settle_sums(self, program, True)
         # The programs take turns over the tiles, and there are no more programs than tiles.

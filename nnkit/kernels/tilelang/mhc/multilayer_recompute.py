@@ -10,7 +10,7 @@ from nnkit.kernels.tilelang.operands import reads, writes
 from nnkit.kernels.tilelang.team import Row, Team
 
 # The layers are unrolled, so a longer run is cut into launches that bound compile time and registers.
-_LAYERS_PER_LAUNCH = 5
+_LAYERS_PER_LAUNCH = 10
 
 
 @T.macro
@@ -36,6 +36,7 @@ def multilayer_recompute_forward(
     x: Tensor, pres: list[Tensor], ys: list[Tensor], posts: list[Tensor], combs: list[Tensor], outputs: list[Tensor]
 ) -> None:
     (tokens, split, sizes), inputs, residuals = over_streams(x), outputs[: len(pres)], outputs[len(pres) :]
+    split = split._replace(resident=2 if x.shape[-2] <= 4 else 1)
     for start in range(0, max(len(pres), len(ys)), _LAYERS_PER_LAUNCH):
         layers = slice(start, start + _LAYERS_PER_LAUNCH)
         operands = reads(x=residuals[start - 1] if start else x)

@@ -20,9 +20,9 @@ def mixes_at_once(mixes: int) -> int:
     return max(count for count in range(1, _MOST_MIXES + 1) if mixes % count == 0)
 
 
-def along_fn(width: int) -> Split:
+def along_fn(width: int, resident: int) -> Split:
     """A warp to a patch. Its vectors are float32 ones, since fn makes most of the loads."""
-    return Split(width, torch.float32, WARP)
+    return Split(width, torch.float32, WARP, resident)
 
 
 def count_patches(tokens: int, tile: int, parts: int) -> int:

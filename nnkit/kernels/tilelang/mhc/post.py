@@ -10,13 +10,14 @@ from nnkit.kernels.tilelang.team import Local, Row, Team, filled
 
 @T.macro
 def updated(team: Team, xs: Local, ys: Local, post: Row, comb: Row, streams: int) -> Local:
-    values = team.empty(streams)
+    values, posts = team.empty(streams), post.gather(lambda _: 0, 1, streams)
+    combs = comb.gather(lambda i: i * streams, streams, streams)
     for j, cell in team.cells(streams):
         # Of a sum of two products, a compiler may fuse either. From 0, every kernel gets the same bits.
         values[j, cell] = 0.0
-        values[j, cell] += post[j] * ys[0, cell]
+        values[j, cell] += posts[0, j] * ys[0, cell]
         for i in T.unroll(streams):
-            values[j, cell] += comb[i * streams + j] * xs[i, cell]
+            values[j, cell] += combs[i, j] * xs[i, cell]
     return values
 
 

@@ -55,5 +55,5 @@ def project(x: Tensor, fn: Tensor) -> Tensor:
     partials, tile, group = x.new_empty(tokens, streams, mixes + 1, dtype=torch.float32), _tile(x), mixes_at_once(mixes)
     rows, operands = count_patches(tokens, tile, mixes // group * streams), whole(x=x, fn=fn, partials=partials)
     sizes = {"tile": tile, "group": group, "mixes": mixes, "streams": streams, "width": width}
-    run(_project, rows, along_fn(width), **operands, tokens=Number(tokens), **sizes)
+    run(_project, rows, along_fn(width, 1), **operands, tokens=Number(tokens), **sizes)
     return partials

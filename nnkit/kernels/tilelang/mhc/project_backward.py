@@ -10,14 +10,13 @@ import tilelang.language.common as T
 from nnkit.kernels.tilelang.launch import run
 from nnkit.kernels.tilelang.mhc.patches import Patch, along_fn, count_patches, mixes_at_once, own_patch
 from nnkit.kernels.tilelang.operands import Number, whole
-from nnkit.kernels.tilelang.plan import WARP, Split
 from nnkit.kernels.tilelang.team import Expr, Local, Row, Team
 
 # The columns of a patch: one vector for each thread of a CUDA warp.
-_X_COLUMNS, _FN_COLUMNS = 128, 256
+_X_COLUMNS, _FN_COLUMNS = 128, 128
 # The gradient of fn is summed over runs of tokens. They are short enough to give so many patches, and to stay accurate.
 _FN_PATCHES, _SHORTEST_RUN, _LONGEST_RUN = 4096, 32, 2048
-_UNROLL = 4
+_UNROLL = 8
 
 
 @T.macro
@@ -138,7 +137,7 @@ def _launch_fn_grad(x: Tensor, grad: Tensor, out: Tensor) -> None:
     run_length = min(max(-(-tokens * parts // _FN_PATCHES), _SHORTEST_RUN), _LONGEST_RUN)
     partials = out.new_empty(-(-tokens // run_length), mixes, length)
     operands = whole(x=x, grad=grad, partials=partials) | {"tokens": Number(tokens), "run_length": Number(run_length)}
-    split = Split(length, x.dtype, WARP)
+    split = along_fn(length, 2)
     run(_fn_grad, len(partials) * parts, split, **operands, group=group, mixes=mixes, length=length)
     torch.sum(partials, 0, out=out)
 
@@ -150,4 +149,4 @@ def project_backward(x: Tensor, grad: Tensor, fn: Tensor, x_factor: Tensor, *res
     operands = whole(x=x, grad=grad, fn=fn, out=grad_x, x_factor=x_factor)
     operands |= whole(pre=pre, grad_mixed=grad_mixed, comb=comb, grad_out=grad_out)
     sizes = {"tokens": Number(tokens), "tile": tile, "mixes": len(fn), "streams": streams, "width": width}
-    run(_streams_grad, count_patches(tokens, tile, -(-width // _X_COLUMNS)), along_fn(width), **operands, **sizes)
+    run(_streams_grad, count_patches(tokens, tile, -(-width // _X_COLUMNS)), along_fn(width, 2), **operands, **sizes)
