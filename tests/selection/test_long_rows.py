@@ -10,7 +10,7 @@ from nnkit.functional.selection.sample import sample
 from tests.harness import assert_same_bits
 from tests.selection.test_sample import seed_for, seeded
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.tilelang]
 
 
 def awkward_rows(width):
@@ -66,7 +66,7 @@ def test_rows_with_and_without_top_k_share_a_batch(device, most):
 def test_a_misleading_sample_changes_no_draw(device, backend, monkeypatch, shift, min_p):
     """The bracket then lies wholly above or below the cut."""
     if backend != "triton":
-        pytest.skip("only the kernels estimate the cut")
+        pytest.skip("only Triton's kernels estimate the cut")
     from nnkit.kernels.triton.selection import sample as launcher
 
     find_bracket, missed = launcher.find_bracket, []

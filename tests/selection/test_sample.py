@@ -8,7 +8,7 @@ from nnkit import TopKSampler
 from nnkit.functional.selection import sample as _sampling
 from tests.harness import DTYPES, assert_same_bits
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.tilelang]
 
 DRAWS = 20_000
 

@@ -55,5 +55,6 @@ MODULES = [
         reference=reference,
         steady=is_steady,
         positional={"top_k": 1},
+        tilelang=True,
     )
 ]

@@ -33,7 +33,7 @@ struct bfloat16_t {
 };
 
 namespace tl::limits {
-constexpr float kFloatInf = INFINITY, kFloatNInf = -INFINITY;
+constexpr float kFloatInf = INFINITY, kFloatNInf = -INFINITY, kFloatNaN = NAN;
 }
 template <class T> T min(T a, T b) { return b < a || a != a ? b : a; }
 template <class T> T max(T a, T b) { return b > a || a != a ? b : a; }
