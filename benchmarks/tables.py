@@ -106,6 +106,12 @@ def _ops(rows: list[Row], **memory: str) -> Iterator[Line]:
         yield line
 
 
+def _tilelang(rows: list[Row]) -> Iterator[Line]:
+    for row, line in zip(rows, _ops(rows), strict=True):
+        share, slower = row.floor_share(), row.ratio("tilelang")
+        yield line | {"TileLang's floor": f"{share / slower:.0%}" if share and slower else ""}
+
+
 def _sampling(rows: list[Row]) -> Iterator[Line]:
     for row, line in zip(rows, _ops(rows), strict=True):
         yield {"op": line["op"], "logits": row.key.split("/")[2]} | line
@@ -310,7 +316,8 @@ TABLES = {
         ("topk_indexer", "topk_pattern"),
     ),
     "sampling": Table([_sampling]),
-    "tilelang": Table([_ops], r"(gate|block|post|sinkhorn)/(?!.*sigmoid).*backward|hash|^sinkhorn_update/4194304"),
+    "tilelang": Table([_tilelang], r"backward|hash|recompute|^sinkhorn_update/4194304"),
+    "tilelang_training": Table([_training, _parts]),
     "model": Table([_networks], r"/8192x(4x)?7168/"),
     "large_tables": Table([_networks], r"/(8192|16777216)[x/]"),
     "host": Table([_host], r"/16x2048/"),

@@ -163,7 +163,7 @@ def run(flags: argparse.Namespace, held: contextlib.ExitStack) -> int:
     description = report.describe_model(s, tokenizer, device)
     trainer = Trainer(s, corpus, device, flags.recompute, flags.graph)
     if flags.backend == "tilelang":
-        trainer.evaluate()  # It has kernels for only some ops, and this finds any that it lacks.
+        trainer.evaluate()  # It declines some models, such as 16-bit ones on a CPU, and this finds out.
     if flags.compile:
         trainer.model.compile(fullgraph=True, dynamic=False)
     if history:

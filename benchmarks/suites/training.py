@@ -95,6 +95,9 @@ def workloads(options: argparse.Namespace) -> Iterator[Workload]:
     token = replace(step, name="example_decoding", tokens=1, contenders={"nnkit": None, "eager": None}, measure=_decode)
     if not options.graph:
         yield from [step, replace(token, mode=FORWARD)] if options.decode else [step]
+    if not options.graph and options.device == "cuda":
+        backends = {name: functools.partial(_backward_step, contender=name) for name in ("nnkit", "tilelang", "eager")}
+        yield replace(step, table="tilelang_training", name="example_on_tilelang", contenders=backends)
     if options.graph or (options.graph is None and options.device == "cuda"):
         # Both steps compile the same kernels.
         step = replace(step, mode=GRAPH_STEP, compile_tokens=None if options.graph else 0)

@@ -146,7 +146,7 @@ def test_triton_on_a_cpu_needs_the_interpreter():
         ("--lr nan", "--lr: expected a number"),
         ("--preset huge", "--preset: invalid choice"),
         ("--device cuda:99", r"--device: expected a device of this machine \(cpu"),
-        ("--backend tilelang --no-mhc --no-engram --no-moe", "^error: backend 'tilelang' cannot run "),
+        ("--backend tilelang --dtype bfloat16", "^error: backend 'tilelang' cannot run "),
         ("--encoding klingon", "--encoding: expected a text encoding"),
         ("--out text.txt", "File exists: .text.txt"),
         ("--out text.txt/run", "Not a directory"),
