@@ -15,7 +15,7 @@ from nnkit.modules._host_memory import can_pin, host_empty, pin
 from nnkit.modules._layer import Layer
 from nnkit.modules._projection import INIT_STD
 from nnkit.ops.engram.fetch import Fetch
-from nnkit.ops.engram.lookup import engram_lookup
+from nnkit.ops.engram.lookup import engram_lookup, host_lookup
 
 # This batch's and the next one's.
 _MAX_PREFETCHES = 2
@@ -157,7 +157,8 @@ class EngramTable(Layer):
         self._allow_wide_gradient()
         if rows.device.type == "cuda" and self.weight.is_cpu:
             return self._fetched(rows)
-        return engram_lookup(rows.unsqueeze(-1), self.weight, self.scale, self.sparse)
+        lookup = host_lookup if self.on_host else engram_lookup
+        return lookup(rows.unsqueeze(-1), self.weight, self.scale, self.sparse)
 
     def extra_repr(self) -> str:
         return f"{self.num_rows}, {self.row_width}, sparse={self.sparse}, on_host={self.on_host}, fp8={self.fp8}"

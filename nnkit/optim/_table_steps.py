@@ -12,9 +12,10 @@ from nnkit._rehearsal import foreseen
 from nnkit._shards import first_row, is_distributed, local_part, rows_like
 from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES
 from nnkit.functional.sinkhorn.update import Rule, check_rule, check_update_tensors
-from nnkit.ops.engram.sparse_rows import has_sparse_rows
+from nnkit.modules._host_memory import can_pin
+from nnkit.ops.engram.sparse_rows import has_sparse_rows, merge_rows
 from nnkit.ops.sinkhorn.sparse_update import LazyMomentum, StepRows, sparse_scratch, sparse_update
-from nnkit.ops.sinkhorn.update import GradNorms, dense_scratch, dense_update
+from nnkit.ops.sinkhorn.update import GradNorms, dense_scratch, dense_update, select_update
 from nnkit.optim import _sharded as sharded
 from nnkit.optim._host_tables import Aside, pinnable, sent_to, staging_device
 from nnkit.optim._replicas import Replicas
@@ -117,21 +118,23 @@ class _Table:
         seed = entry.rounding_seed(self.state["step"], first_row(param))
         self.rule = Rule.of(entry.group, None if seed is None else seed.to(self.device))._replace(lr=entry.rate)
 
-        self.listed = None
+        self.listed, on_host = None, can_pin(param)
         if has_sparse_rows(grad):
             self.lazy = _lazy_momentum(self.state, param, is_new, self.device)
-            grad = sent_to(self.device, grad) if self.is_staged else grad
+            self.backend = select_update(self.lazy.row_norm, *self.lazy, self.weight, on_host=on_host)
+            merged = merge_rows(self.backend, sent_to(self.device, grad) if self.is_staged else grad)
             share = self.rule.tau / max(len(param), 1)
-            self.listed = StepRows.of(grad, self.weight, self.lazy, share, self.is_staged)
+            self.listed = StepRows.of(self.backend, *merged, self.lazy, share, self.is_staged)
             self.norms = self.listed.norms
-            self.scratch = sparse_scratch(self.weight, self.listed, self.lazy, self.rule)
+            self.scratch = sparse_scratch(self.backend, self.weight, self.listed, self.lazy, self.rule)
         else:
             self.grad = dense(grad)
+            self.backend = select_update(self.weight, self.grad, self.buffer, on_host=on_host)
             # torch.distributed.checkpoint makes the state by such a step. Its rows need no table of scratch.
             if is_distributed(param) and is_new and not entry.group["lr"] and not self.grad.any():
                 self.weight, self.grad, self.buffer = self.weight[:0], self.grad[:0], self.buffer[:0]
             self.norms = GradNorms.of(self.grad)
-            self.scratch = dense_scratch(self.weight, self.grad, self.buffer, self.rule)
+            self.scratch = dense_scratch(self.backend, self.weight, self.grad, self.buffer, self.rule)
 
     def apply(self, finite: Tensor, factor: Tensor | None) -> Tensor:
         """Returns `finite`, on the device of the step."""
@@ -142,11 +145,21 @@ class _Table:
                 each.mul_(factor)
         if self.listed is None:
             settle_momentum(self.state)
-            arguments = (self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard, factor)
+            arguments = (
+                self.weight,
+                self.grad,
+                self.buffer,
+                self.rule,
+                self.norms,
+                finite,
+                self.backend,
+                shard,
+                factor,
+            )
             with foreseen(dense_update, *arguments):
                 dense_update(*arguments)
         else:
-            sparse_update(self.weight, self.listed, self.lazy, self.rule, finite, shard)
+            sparse_update(self.backend, self.weight, self.listed, self.lazy, self.rule, finite, shard)
         return finite
 
 

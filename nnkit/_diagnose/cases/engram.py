@@ -1,8 +1,13 @@
 """Cases of Engram's hash, lookup, gate and convolution."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from nnkit._checks import FP8
+from nnkit._diagnose.accuracy import Deviation, exceptions, of_form
 from nnkit._diagnose.case import MODEL_WIDTH, ODD_WIDTH, Arguments, Case, Maker
 from nnkit.functional.engram import conv as eager_conv
 from nnkit.functional.engram import hash as eager_hash
@@ -55,6 +60,26 @@ def sequence_inputs(
 def lookup_inputs(make: Maker, columns: int, num_rows: int, row_width: int) -> Arguments:
     rows = make.integers(*make.lead, columns, high=num_rows).int()
     return {"rows": rows, "table": make.normal(num_rows, row_width, dtype=make.dtype)}
+
+
+def fp8_inputs(make: Maker, columns: int, num_rows: int, row_width: int) -> Arguments:
+    """Any bytes, so that the results include subnormals, infinities and NaN."""
+    return {
+        "rows": make.integers(*make.lead, columns, high=num_rows).int(),
+        "codes": make.integers(num_rows, row_width, high=256).byte(),
+        "scales": make.integers(num_rows, row_width // eager_lookup.SCALE_GROUP, high=256).byte(),
+    }
+
+
+def in_bytes(lookup: Callable[..., Tensor], rows: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+    return lookup(rows, codes.view(FP8), scales)
+
+
+def decodes_exactly(arguments: Arguments, outputs: list[Tensor]) -> Iterator[Deviation]:
+    (ours,), exact = outputs, in_bytes(eager_lookup.engram_lookup, **arguments)
+    yield (form := of_form("output 0", ours, exact.shape, exact.dtype))
+    if form.ok:
+        yield exceptions("output 0, unequal elements", (ours == exact) | (ours.isnan() & exact.isnan()))
 
 
 def gate_inputs(
@@ -156,3 +181,14 @@ CASES = [
         known_as="Engram.conv",
     ),
 ]
+
+FP8_LOOKUP = Case(
+    "engram_lookup",
+    fp8_inputs,
+    {"columns": 3, "num_rows": 211, "row_width": 96},
+    {"columns": 24, "num_rows": 4096, "row_width": 256},
+    integer=True,
+    compare=decodes_exactly,
+    private=(partial(in_bytes, engram_lookup), partial(in_bytes, eager_lookup.engram_lookup)),
+    known_as="Engram.fp8",
+)

@@ -8,10 +8,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from nnkit._autograd import needs_grad
 from nnkit._torch import version, wait_for_scales
-from nnkit.backend import select
 from nnkit.functional.engram import lookup as eager
 from nnkit.ops._limits import stream_limit
-from nnkit.ops.engram.host_gradient import side_stream, with_host_gradient
+from nnkit.ops.engram.host_gradient import kernels_take, side_stream, with_host_gradient
 from nnkit.ops.engram.lookup import lookup_forward
 
 
@@ -55,15 +54,15 @@ class Fetch:
         # Holding the tensors keeps their addresses, which the stamps compare, from being reused.
         self._rows, self._held = rows, [each.detach() for each in (table, scales) if each is not None]
         self.rows_stamp, self._table_stamp = _stamp(rows), _table_stamp(table, scales)
-        self._backend = select("engram_lookup", [rows, table], _limit(self._held))
+        has_kernel = kernels_take("engram_lookup", rows.device, [table], _limit(self._held))
         # The caller may overwrite its ids before the side stream has read them.
         self._ids, stream = rows.clone(), side_stream(rows.device)
         stream.wait_stream(torch.cuda.current_stream(rows.device))
         with torch.cuda.stream(stream), torch.no_grad():
-            if self._backend == "eager":
-                self._found = eager.engram_lookup(self._ids, table, scales)
+            if has_kernel:
+                self._found = lookup_forward("triton", self._ids, table, scales)
             else:
-                self._found = lookup_forward(self._backend, self._ids, table, scales)
+                self._found = eager.engram_lookup(self._ids, table, scales)
             self._done = stream.record_event()
 
     def is_current(self, table: Tensor, scales: Tensor | None) -> bool:

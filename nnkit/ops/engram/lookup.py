@@ -8,7 +8,7 @@ from torch import Tensor
 from nnkit._autograd import differentiable, needs_grad
 from nnkit._checks import checked_ids
 from nnkit._torch import disable_compile
-from nnkit.backend import select
+from nnkit.backend import candidate, select
 from nnkit.functional.engram import lookup as eager
 from nnkit.ops._entry import op
 from nnkit.ops._kernel import floats, kernel
@@ -41,8 +41,15 @@ def sum_by_slot(values: Tensor, slots: Tensor, order: Tensor, count: int) -> Ten
     return floats(values, count, values.shape[1])
 
 
-def row_backend(table: Tensor) -> str:
-    """The backend that reads and sums rows like these."""
+def leaves_host_tables(device: torch.device) -> bool:
+    """Whether the setting gives host tables to the definitions: TileLang's kernels cannot reach host memory."""
+    return candidate(device.type) == "tilelang"
+
+
+def row_backend(table: Tensor, on_host: bool = False) -> str:
+    """The backend that reads and sums rows like these. `on_host` says that they are a host table's."""
+    if on_host and leaves_host_tables(table.device):
+        return "eager"
     return select("engram_lookup", [table], stream_limit(1, table.shape[-1]))
 
 
@@ -73,3 +80,8 @@ def engram_lookup(backend: str, rows: Tensor, table: Tensor, scales: Tensor | No
     if scales is not None or not needs_grad(table):
         return lookup_forward(backend, rows, table, scales)
     return _sparse_lookup(backend, rows, table) if sparse else _tracked(backend, rows, table, False)
+
+
+def host_lookup(rows: Tensor, table: Tensor, scales: Tensor | None, sparse: bool) -> Tensor:
+    """`engram_lookup` in a host table. CUDA devices have `Fetch` for it."""
+    return (eager.engram_lookup if leaves_host_tables(rows.device) else engram_lookup)(rows, table, scales, sparse)

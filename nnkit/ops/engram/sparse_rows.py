@@ -31,10 +31,15 @@ def merge_rows(backend: str, grad: Tensor) -> tuple[Tensor, Tensor]:
     ids, values = sparse_indices(grad)[0], sparse_values(grad)
     if grad.is_coalesced():
         return ids, values.to(compute_dtype(values), memory_format=torch.contiguous_format, copy=True)
+    return merge_listed(backend, ids, values, len(grad))
+
+
+def merge_listed(backend: str, ids: Tensor, values: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+    """`merge_rows` of the gradient that has `values` at `ids`."""
     if backend == "eager":
         ids, slots = ids.unique(return_inverse=True)
         return ids, eager.sum_by_slot(values, slots, len(ids))
-    ids, order = (ids.int() if len(grad) <= MAX_ROWS else ids).sort(stable=True)
+    ids, order = (ids.int() if num_rows <= MAX_ROWS else ids).sort(stable=True)
     ids, slots = ids.unique_consecutive(return_inverse=True)
     sums = sum_by_slot(backend, values, slots, order, len(ids))
     return ids.long(), sums

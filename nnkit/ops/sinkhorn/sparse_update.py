@@ -18,7 +18,6 @@ from nnkit._precision import compute_dtype
 from nnkit.functional.sinkhorn import listed_rows as eager
 from nnkit.functional.sinkhorn.step import next_col_scale
 from nnkit.functional.sinkhorn.update import Rule, rate_on
-from nnkit.ops.engram.sparse_rows import merge_rows
 from nnkit.ops.sinkhorn.coasting import SCAN, Coasting, marked_rows
 from nnkit.ops.sinkhorn.update import (
     GradNorms,
@@ -28,7 +27,6 @@ from nnkit.ops.sinkhorn.update import (
     descend_rows,
     first_round,
     pass_scratch,
-    select_update,
 )
 
 # Far more than a sum of norms is rounded by.
@@ -61,19 +59,16 @@ class StepRows(NamedTuple):
     coasting: Coasting
 
     @classmethod
-    def of(cls, grad: Tensor, weight: Tensor, state: LazyMomentum, share: float, is_staged: bool) -> "StepRows":
+    def of(
+        cls, backend: str, touched: Tensor, sums: Tensor, state: LazyMomentum, share: float, is_staged: bool
+    ) -> "StepRows":
         """The mask's bound is `share` of the sum of all rows' norms. This changes nothing, and waits for the device."""
-        backend, row_norm = _select(weight, state), state.row_norm
-        touched, sums = merge_rows(backend, grad)
+        row_norm = state.row_norm
         # The bound depends on the clipping, but the rows without a gradient already give one from below.
         untouched = row_norm.sum() * (1 - _SUM_MARGIN) - row_norm[touched].sum()
         may_coast = (row_norm > (untouched * share).clamp(min=_lost(row_norm))).index_fill_(0, touched, False)
         coasting = Coasting(backend, state.buffer, may_coast, is_staged)
         return cls(touched, sums.to(row_norm.dtype), GradNorms.of(sums), coasting)
-
-
-def _select(weight: Tensor, state: LazyMomentum) -> str:
-    return select_update(state.row_norm, state.row_decay, state.buffer, weight, triton_only="sparse gradients")
 
 
 def _lost(row_norm: Tensor) -> float:
@@ -82,19 +77,25 @@ def _lost(row_norm: Tensor) -> float:
     return math.sqrt(limits.tiny) * math.sqrt(limits.eps)
 
 
-def sparse_scratch(weight: Tensor, listed: StepRows, state: LazyMomentum, rule: Rule) -> int:
+def sparse_scratch(backend: str, weight: Tensor, listed: StepRows, state: LazyMomentum, rule: Rule) -> int:
     """A bound on the bytes that `sparse_update` takes."""
     rows = len(listed.touched) + listed.coasting.most_at_once
     still, mask = (min(len(weight), SCAN), len(weight)) if rule.weight_decay else (0, 0)
     copies = 0 if state.buffer.is_contiguous() else state.buffer.nbytes
-    return copies + mask + pass_scratch(_select(weight, state), weight, rows + still, rule)
+    return copies + mask + pass_scratch(backend, weight, rows + still, rule)
 
 
 def sparse_update(
-    weight: Tensor, listed: StepRows, state: LazyMomentum, rule: Rule, finite: Tensor, shard: RowShard | None
+    backend: str,
+    weight: Tensor,
+    listed: StepRows,
+    state: LazyMomentum,
+    rule: Rule,
+    finite: Tensor,
+    shard: RowShard | None,
 ) -> None:
     """One step in place, unless the bool scalar `finite` is False. It overwrites `listed`."""
-    backend, (rows, width), eps = _select(weight, state), weight.shape, float(rule.eps)
+    (rows, width), eps = weight.shape, float(rule.eps)
     if backend == "eager" and not finite:
         return
     (buffer, row_decay, row_norm), (touched, direction, norms, coasting) = state, listed

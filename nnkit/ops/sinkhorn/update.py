@@ -15,6 +15,7 @@ from nnkit.functional.sinkhorn.step import next_col_scale
 from nnkit.functional.sinkhorn.update import Rule
 from nnkit.ops._entry import op
 from nnkit.ops._kernel import floats, kernel, like
+from nnkit.ops.engram.lookup import leaves_host_tables
 from nnkit.ops.sinkhorn.finalize import descend
 from nnkit.ops.sinkhorn.step import step
 
@@ -71,8 +72,9 @@ def finish_first_round(
     return like(sure_sums), like(row_norm)
 
 
-def select_update(*tensors: Tensor, triton_only: str | None = None) -> str:
-    return select("sinkhorn_update", tensors, triton_only=triton_only)
+def select_update(*tensors: Tensor, on_host: bool = False) -> str:
+    """The backend of a step on the first tensor's device. `on_host` says that it is a host table's."""
+    return "eager" if on_host and leaves_host_tables(tensors[0].device) else select("sinkhorn_update", tensors)
 
 
 def descend_rows(backend: str, *arguments: Any) -> None:
@@ -106,19 +108,20 @@ def pass_scratch(backend: str, weight: Tensor, rows: int, rule: Rule) -> int:
     """A bound on the bytes that the passes over `rows` rows of a weight take, besides their direction."""
     itemsize, width = compute_dtype(weight).itemsize, weight.shape[1]
     if backend != "eager":
-        # A row of partial sums for each program, and the copy of a weight that is not contiguous.
-        partial_sums = 2 * itemsize * width * min(rows, 4096, max(2**23 // width, 512))
+        # A row of partial sums for each program or team, and the copy of a weight that is not contiguous.
+        summing = min(rows, 4096) if backend == "triton" else rows
+        partial_sums = 2 * itemsize * width * min(summing, max(2**23 // width, 512))
         return 8 * itemsize * rows + partial_sums + (0 if weight.is_contiguous() else weight.nbytes)
     # The rounding noise is hashed in int64.
     temporaries = 6 if rule.rounding_seed is None else 14
     return 8 * itemsize * rows + temporaries * itemsize * width * min(rows, listed_rows.piece_rows(weight))
 
 
-def dense_scratch(weight: Tensor, grad: Tensor, buffer: Tensor, rule: Rule) -> int:
+def dense_scratch(backend: str, weight: Tensor, grad: Tensor, buffer: Tensor, rule: Rule) -> int:
     """A bound on the bytes that `dense_update` takes."""
     direction = weight.numel() * compute_dtype(grad, buffer).itemsize
     copies = sum(each.nbytes for each in (grad, buffer) if not each.is_contiguous() or each.data_ptr() % 32)
-    return direction + copies + pass_scratch(select_update(weight, grad, buffer), weight, len(weight), rule)
+    return direction + copies + pass_scratch(backend, weight, len(weight), rule)
 
 
 def dense_update(
@@ -128,11 +131,12 @@ def dense_update(
     rule: Rule,
     norms: GradNorms,
     finite: Tensor,
+    backend: str,
     shard: RowShard | None = None,
     factor: Tensor | None = None,
 ) -> None:
     """One step in place, unless the bool scalar `finite` is False. Its gradient, with these `norms`, is factor·grad."""
-    backend, (rows, width), eps = select_update(weight, grad, buffer), weight.shape, float(rule.eps)
+    (rows, width), eps = weight.shape, float(rule.eps)
     table_rows, total = shard or RowShard(max(rows, 1), lambda sums: sums)
     beta, sure, sure_sums = float(rule.momentum), norms.surely_live(rows, rule.tau), None
     if backend == "eager":
@@ -172,5 +176,5 @@ def sinkhorn_update(backend: str, weight: Tensor, grad: Tensor, momentum_buffer:
     rule, norms = Rule(*settings), GradNorms.of(grad)
     rule = rule._replace(rounding_seed=eager.seed_or_checksum(rule.rounding_seed, weight, grad))
     finite = norms.total < math.inf
-    dense_update(weight, grad, momentum_buffer, rule, norms, finite)
+    dense_update(weight, grad, momentum_buffer, rule, norms, finite, backend)
     return finite

@@ -7,6 +7,7 @@ import tilelang.language.common as T
 from nnkit.kernels.tilelang.launch import run
 from nnkit.kernels.tilelang.operands import reads, updates, whole, writes
 from nnkit.kernels.tilelang.plan import Split
+from nnkit.kernels.tilelang.sinkhorn.listed_rows import listed, own_row
 from nnkit.kernels.tilelang.sinkhorn.scaled import load_scaled, scaled_norm
 from nnkit.kernels.tilelang.team import Expr, Row, Team, filled, magnitude
 
@@ -41,6 +42,8 @@ def _descend(
     matrix: Row,
     row_scale: Row,
     weight: Row,
+    sources: Row | None,
+    targets: Row | None,
     col_scale: Row,
     lr: Row,
     seed: Row | None,
@@ -50,12 +53,13 @@ def _descend(
     dropped: int,
     width: int,
 ) -> None:
-    norm = scaled_norm(team, matrix, row_scale, col_scale, width)
+    source, target = own_row(matrix, sources, width), own_row(weight, targets, width)
+    norm = scaled_norm(team, source, row_scale, col_scale, width)
     if seed is not None:
         key = _scramble(_scramble(seed[0]) ^ T.cast(seed[0] >> 32, "uint32"))
-        row_key = _scramble(_scramble(team.row) ^ key)
+        row_key = _scramble(_scramble(team.row if targets is None else targets[0]) ^ key)
     for column in team.columns(width):
-        values, weights = load_scaled(team, matrix, row_scale, col_scale, column), weight.load(column)
+        values, weights = load_scaled(team, source, row_scale, col_scale, column), target.load(column)
         for cell in T.unroll(team.vector):
             balanced = values[0, cell] / (norm + eps) * alpha
             weights[0, cell] = weights[0, cell] * (1.0 - lr[0] * weight_decay) - lr[0] * balanced
@@ -66,7 +70,7 @@ def _descend(
                     lift[0] = T.Select(weights[0, cell] < 0.0, -_FLOAT16_TINY, _FLOAT16_TINY)
                 bits = (T.reinterpret(weights[0, cell] + lift[0], "uint32") + noise) & T.uint32(2**32 - 2**dropped)
                 weights[0, cell] = T.reinterpret(bits, "float32") - lift[0]
-        weight.store(column, weights)
+        target.store(column, weights)
 
 
 def finalize(matrix: Tensor, row_scale: Tensor, col_scale: Tensor, eps: float, alpha: float, out: Tensor) -> None:
@@ -88,11 +92,12 @@ def descend(
     lr: Tensor,
     weight_decay: float,
     rounding_seed: Tensor | None,
-    sources: None,
-    targets: None,
+    sources: Tensor | None,
+    targets: Tensor | None,
 ) -> None:
-    rows, width = matrix.shape
-    operands = reads(matrix=matrix, row_scale=row_scale) | updates(weight=weight)
+    rows, width = len(row_scale), matrix.shape[1]
+    operands = listed(sources, reads, matrix=matrix) | listed(targets, updates, weight=weight)
+    operands |= reads(row_scale=row_scale, sources=sources, targets=targets)
     operands |= whole(col_scale=col_scale, lr=lr, seed=rounding_seed)
     numbers = {"eps": eps, "alpha": alpha, "weight_decay": weight_decay}
     dropped = 13 if weight.dtype == torch.float16 else 16

@@ -6,9 +6,14 @@ from nnkit.kernels.tilelang.team import Expr, Local, Row, Team, filled
 
 @T.macro
 def load_scaled(team: Team, matrix: Row, row_scale: Row, col_scale: Row, column: Expr) -> Local:
-    values, scales = matrix.load(column), col_scale.load(column)
+    """A row whose scale is 0 is not read."""
+    values = team.empty()
     for cell in T.unroll(team.vector):
-        values[0, cell] = values[0, cell] * row_scale[0] * scales[0, cell]
+        values[0, cell] = 0.0
+    if row_scale[0] != 0.0:
+        stored, scales = matrix.load(column), col_scale.load(column)
+        for cell in T.unroll(team.vector):
+            values[0, cell] = stored[0, cell] * row_scale[0] * scales[0, cell]
     return values
 
 

@@ -7,6 +7,7 @@ from nnkit.kernels.tilelang.launch import run
 from nnkit.kernels.tilelang.operands import Sums, reads, whole, writes
 from nnkit.kernels.tilelang.partial_sums import column_total, run_over_columns
 from nnkit.kernels.tilelang.plan import Split
+from nnkit.kernels.tilelang.sinkhorn.listed_rows import listed, own_row
 from nnkit.kernels.tilelang.sinkhorn.scaled import load_scaled, scaled_norm
 from nnkit.kernels.tilelang.team import Expr, Row, Team
 
@@ -15,6 +16,7 @@ from nnkit.kernels.tilelang.team import Expr, Row, Team
 def _step(
     team: Team,
     matrix: Row,
+    sources: Row | None,
     row_scale: Row,
     row_norm: Row,
     next_row_scale: Row,
@@ -23,11 +25,12 @@ def _step(
     eps: Expr,
     width: int,
 ) -> None:
-    norm = scaled_norm(team, matrix, row_scale, col_scale, width)
+    source = own_row(matrix, sources, width)
+    norm = scaled_norm(team, source, row_scale, col_scale, width)
     if team.lane == 0:
         row_norm[0], next_row_scale[0] = norm, row_scale[0] / (norm + eps)
     for column in team.columns(width):
-        values, sums = load_scaled(team, matrix, row_scale, col_scale, column), col_sumsq.load(column)
+        values, sums = load_scaled(team, source, row_scale, col_scale, column), col_sumsq.load(column)
         for cell in T.unroll(team.vector):
             unit = values[0, cell] / (norm + eps)
             sums[0, cell] += unit * unit
@@ -50,15 +53,15 @@ def step(
     row_scale: Tensor,
     col_scale: Tensor,
     eps: float,
-    sources: None,
+    sources: Tensor | None,
     row_norm: Tensor,
     col_sumsq: Tensor,
     next_row_scale: Tensor,
     next_col_scale: Tensor,
 ) -> None:
-    rows, width = matrix.shape
-    operands = reads(matrix=matrix, row_scale=row_scale) | writes(row_norm=row_norm, next_row_scale=next_row_scale)
-    operands |= whole(col_scale=col_scale)
+    rows, width = len(row_scale), matrix.shape[1]
+    operands = listed(sources, reads, matrix=matrix) | reads(sources=sources, row_scale=row_scale)
+    operands |= writes(row_norm=row_norm, next_row_scale=next_row_scale) | whole(col_scale=col_scale)
     partials = run(_step, rows, Split(width, matrix.dtype), **operands, col_sumsq=Sums(width), eps=eps, width=width)
     columns = reads(col_scale=col_scale) | writes(col_sumsq=col_sumsq, next_col_scale=next_col_scale)
     run_over_columns(_finish_columns, partials, **columns, eps=eps)

@@ -8,7 +8,7 @@ from nnkit.kernels.tilelang.sinkhorn.momentum_update import update_rows
 
 def advance(
     direction: Tensor,
-    grad: Tensor,
+    grad: Tensor | None,
     grad_norm: Tensor,
     buffer: Tensor,
     finite: Tensor,
@@ -16,10 +16,11 @@ def advance(
     beta: float,
     nesterov: bool,
     eps: float,
-    ids: None,
-    row_decay: None,
+    ids: Tensor | None,
+    row_decay: Tensor | None,
     row_norm: Tensor,
     momentum_norm: Tensor,
     sure_sums: Tensor,
 ) -> None:
-    update_rows(grad, buffer, direction, beta, nesterov, row_norm, finite.to(torch.int32))
+    sparse = {} if ids is None else {"ids": ids, "row_decay": row_decay, "momentum_norm": momentum_norm}
+    update_rows(grad, buffer, direction, beta, nesterov, row_norm, finite.to(torch.int32), **sparse)
