@@ -33,11 +33,11 @@ def _bfloat16_bits(code: Expr, scale: Expr) -> Expr:
 @T.macro
 def _lookup(team: Team, ids: Row, table: Row, scales: Row | None, out: Row, last_row: Expr, width: int) -> None:
     # An id out of range has been reported, and must only not be followed.
-    row = filled(1, T.min(T.max(T.cast(ids[0], "int64"), 0), last_row), "int64")
+    row = T.min(T.max(T.cast(ids[0], "int64"), 0), last_row)
     for column in team.columns(width):
-        values = table.load(row[0] * width + column)
+        values = table.load(row * width + column)
         if scales is not None:
-            scale = T.cast(scales[row[0] * (width // _GROUP) + column // _GROUP], "int32")
+            scale = T.cast(scales[row * (width // _GROUP) + column // _GROUP], "int32")
             for cell in T.unroll(team.vector):
                 values[0, cell] = T.cast(_bfloat16_bits(T.cast(values[0, cell], "int32"), scale), "float32")
         out.store(column, values)

@@ -32,8 +32,8 @@ def _zeros(team: Team) -> Local:
 def _add(team: Team, total: Local, values: Row, order: Row | None, span: Local, column: Expr, width: int) -> None:
     """Adds the rows from place `span[0]` up to `span[1]`."""
     for turn in T.serial(T.cast(span[1] - span[0], "int32")):
-        source = filled(1, span[0] + turn if order is None else order[span[0] + turn], "int64")
-        more = values.load(source[0] * width + column)
+        source = span[0] + turn if order is None else order[span[0] + turn]
+        more = values.load(source * width + column)
         for cell in T.unroll(team.vector):
             total[0, cell] += more[0, cell]
 
@@ -71,8 +71,8 @@ def _sum_runs(
     count: Expr,
     width: int,
 ) -> None:
-    place, row = team.row, filled(1, target[0], "int64")
-    if (place == 0 or ends[T.max(place - 1, 0)] == place) and row[0] >= 0 and row[0] < count:
+    place, row = team.row, target[0]
+    if (place == 0 or ends[T.max(place - 1, 0)] == place) and row >= 0 and row < count:
         in_groups = _span(_pieces(place, size * size), _pieces(ends[place], size * size))
         in_blocks = _span(_pieces(place, size), T.min(_pieces(ends[place], size), in_groups[0] * size))
         in_values = _span(place, T.min(ends[place], in_blocks[0] * size))
@@ -81,7 +81,7 @@ def _sum_runs(
             _add(team, total, values, order, in_values, column, width)
             _add(team, total, blocks, None, in_blocks, column, width)
             _add(team, total, groups, None, in_groups, column, width)
-            out.store(row[0] * width + column, total)
+            out.store(row * width + column, total)
 
 
 def _block_sums(values: Tensor, order: Tensor, ends: Tensor, size: int, unit: int) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import tilelang.language.common as T
 from nnkit.kernels.tilelang.operands import whole
-from nnkit.kernels.tilelang.team import Expr, Local, Row, filled
+from nnkit.kernels.tilelang.team import Expr, Local, Row
 
 
 def listed(ids: Tensor | None, role: Callable[..., dict[str, Any]], **table: Tensor) -> dict[str, Any]:
@@ -16,27 +16,31 @@ def listed(ids: Tensor | None, role: Callable[..., dict[str, Any]], **table: Ten
 
 
 class _ListedRow(Row):
-    def __init__(self, table: Row, number: Local, width: int) -> None:
+    def __init__(self, table: Row, start: Expr) -> None:
         super().__init__(table.team, table.buffer)
-        self.number, self.width = number, width
+        self.start = start
 
     def __getitem__(self, column: Expr) -> Expr:
-        return super().__getitem__(self.number[0] * self.width + column)
+        return super().__getitem__(self.start + column)
 
     def __setitem__(self, column: Expr, value: Expr) -> None:
-        super().__setitem__(self.number[0] * self.width + column, value)
+        super().__setitem__(self.start + column, value)
 
     def load(self, column: Expr, parts: int = 1, stride: int = 0) -> Local:
-        return super().load(self.number[0] * self.width + column, parts, stride)
+        return super().load(self.start + column, parts, stride)
 
     def store(self, column: Expr, values: Local, stride: int = 0) -> None:
-        super().store(self.number[0] * self.width + column, values, stride)
+        super().store(self.start + column, values, stride)
+
+
+@T.macro
+def _start(table: Row, ids: Row, width: int) -> Expr:
+    # An id out of range has been reported, and must only not be followed.
+    number = T.min(T.max(ids[0], 0), T.truncdiv(table.buffer.shape[0], width) - 1)
+    # The product stays outside the variable, where TileLang sees that vectors are aligned.
+    return number * width
 
 
 def own_row(table: Row, ids: Row | None, width: int) -> Row:
     """The team's row of a `listed` operand."""
-    if ids is None:
-        return table
-    # An id out of range has been reported, and must only not be followed.
-    last_row = T.truncdiv(table.buffer.shape[0], width) - 1
-    return _ListedRow(table, filled(1, T.min(T.max(ids[0], 0), last_row), "int64"), width)
+    return table if ids is None else _ListedRow(table, _start(table, ids, width))
