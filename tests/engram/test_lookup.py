@@ -30,6 +30,7 @@ def inputs(device, tokens=9, dtype=torch.float32):
     return x, torch.randint(ROWS, (tokens, 2), device=device, dtype=torch.int32)
 
 
+@pytest.mark.tilelang(narrow=True)
 @pytest.mark.parametrize(
     ("lengths", "row_width"), [([300], 1), ([1, 14, 1, 16, 17, 15, 160, 1, 31], 3), ([16, 144], 3), ([5, 35], 264)]
 )
@@ -42,6 +43,7 @@ def test_a_frequent_row_sums_its_gradient_in_float32(lengths, row_width, backend
     assert_same_bits(table.weight.grad.cpu(), torch.zeros(ROWS, row_width).index_add_(0, ids, upstream).bfloat16())
 
 
+@pytest.mark.tilelang
 @pytest.mark.parametrize("storage", ["device", "host"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_sparse_gradients_accumulate(storage, dtype, backend, device):
@@ -98,6 +100,7 @@ def test_compiles_with_a_graph_break(settings, backend, device):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.tilelang
 @pytest.mark.parametrize("storage", ["device", "host"])
 def test_fp8_lookups_decode_every_code_and_scale(storage, backend, device, poisoned_allocations):
     table = new_layer(device, num_rows=256, row_width=288, fp8=True, storage=storage).embed
@@ -151,6 +154,7 @@ def test_fp8_needs_whole_groups():
         new_layer("cpu", row_width=48, fp8=True)
 
 
+@pytest.mark.tilelang
 @pytest.mark.parametrize("row", [-1, ROWS, 2**32])
 @pytest.mark.parametrize("settings", [{}, {"sparse": True}, {"fp8": True}], ids=str)
 def test_a_row_out_of_range_is_an_error(row, settings, cpu_backend):
@@ -178,10 +182,11 @@ def test_a_gpu_asserts_and_reads_nothing_out_of_range(call, name):
     assert f"Assertion `{name}" in done.stdout + done.stderr
 
 
+@pytest.mark.tilelang
 @pytest.mark.large
 @pytest.mark.parametrize(("num_rows", "row_width"), [(2**23 + 64, 256), (2**31, 1)])
 @pytest.mark.parametrize("sparse", [False, True])
-def test_the_far_end_of_a_huge_table_trains(num_rows, row_width, sparse, triton_backend, device):
+def test_the_far_end_of_a_huge_table_trains(num_rows, row_width, sparse, kernel_backend, device):
     table = new_layer(device, torch.bfloat16, num_rows, row_width, sparse=sparse).embed
     ids = torch.tensor([num_rows - 1, 0, num_rows - 1, num_rows - 33], device=device, dtype=torch.int32)
     before, upstream = table.weight.detach()[ids.long()], torch.randn(4, row_width, device=device).bfloat16()
@@ -283,6 +288,7 @@ def fetches(monkeypatch):
     return started
 
 
+@pytest.mark.tilelang
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_a_prefetch_is_used_only_for_its_own_rows_and_table(mode, fetches, backend, device):

@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import nnkit
 from nnkit import SinkhornOptimizer
+from nnkit._diagnose.cases.sinkhorn import SPARSE_STEP
+from tests.cases.case import Maker
 from tests.examples.runs import forbidden_syncs
 from tests.harness import assert_same_bits, tensors_in
 
@@ -77,6 +79,17 @@ def test_a_dense_step_is_skipped_whole(fault, backend, device):
     assert_is_skipped([device, device], fault)
 
 
+@pytest.mark.tilelang
+def test_a_sparse_steps_kernels_skip_by_themselves(kernel_backend, device):
+    """On an accelerator, the host launches them without knowing whether the gradient is finite."""
+    arguments = SPARSE_STEP.inputs(Maker((12,), torch.float32, device), width=8, steps=3, weight_decay=0.1)
+    arguments["values"][2, 1] = math.nan
+    stepped = copy.deepcopy(arguments)
+    SPARSE_STEP.op(**stepped)
+    assert_same_bits(*([each[name] for name in ("weight", "buffer", "row_decay")] for each in (stepped, arguments)))
+
+
+@pytest.mark.tilelang
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_16_bit_or_sparse_step_is_skipped_whole(sparse, dtype, backend, device):
@@ -196,6 +209,7 @@ def test_a_step_that_runs_out_of_memory_can_be_retried(sparse, dtype, monkeypatc
     assert_fails_whole_or_succeeds(*runs, MemoryLimit, [int(2**14 * 1.1**power) for power in range(60)], sparse)
 
 
+@pytest.mark.tilelang
 @pytest.mark.gpu
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
 def test_a_step_that_runs_out_of_gpu_memory_can_be_retried(sparse, backend, device):

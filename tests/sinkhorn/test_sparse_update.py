@@ -63,6 +63,7 @@ def assert_follows_the_dense_step(param, grads, momenta=None, **chosen):
     return ours.state[param]
 
 
+@pytest.mark.tilelang
 @settings(max_examples=8)
 @given(
     width=st.sampled_from([1, 8, 40]),
@@ -91,6 +92,7 @@ def test_rows_wider_than_a_tile(backend, device):
     )
 
 
+@pytest.mark.tilelang
 def test_a_masked_row_wakes_when_the_mean_falls(backend, device):
     param, one = table(device), torch.randn(1, 8, device=device)
     # Row 0 hides row 1, until its own momentum is cancelled.
@@ -100,6 +102,7 @@ def test_a_masked_row_wakes_when_the_mean_falls(backend, device):
     assert (param != before).any(1).tolist() == [True, True] + [False] * (ROWS - 2)
 
 
+@pytest.mark.tilelang
 def test_a_momentum_schedule_and_every_kind_of_gradient(backend, device, monkeypatch):
     monkeypatch.setattr("nnkit.ops.sinkhorn.coasting.SCAN", 7)
     monkeypatch.setattr("nnkit.functional.sinkhorn.listed_rows._PIECE", 16)
@@ -111,6 +114,7 @@ def test_a_momentum_schedule_and_every_kind_of_gradient(backend, device, monkeyp
     assert state["step"] == 7
 
 
+@pytest.mark.tilelang
 def test_rows_that_stay_still_are_not_read(backend, device):
     param = table(device)
     optimizer = SinkhornOptimizer([param], 0.1, steps=3)
@@ -121,6 +125,7 @@ def test_rows_that_stay_still_are_not_read(backend, device):
     assert param.isfinite().all()
 
 
+@pytest.mark.tilelang(narrow=True)
 def test_stochastic_rounding_draws_the_dense_steps_noise(backend, device):
     params = [nn.Parameter(torch.ones(ROWS, 64, device=device, dtype=torch.bfloat16)) for _ in range(2)]
     for param, convert in zip(params, (torch.clone, torch.Tensor.to_dense), strict=True):
@@ -131,6 +136,7 @@ def test_stochastic_rounding_draws_the_dense_steps_noise(backend, device):
     assert (params[0] != 1).float().mean() > 0.2 and (params[0] != params[1]).float().mean() < 0.002
 
 
+@pytest.mark.tilelang(narrow=True)
 @pytest.mark.parametrize("momentum_dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_resume_is_bit_exact(momentum_dtype, backend, device):
     def train(optimizer, param, steps):
@@ -261,6 +267,7 @@ def test_a_row_stops_where_the_dense_step_loses_it():
         assert torch.equal(param, before) == (step > 22) or 20 < step < 25
 
 
+@pytest.mark.tilelang
 def test_state_of_format_version_1_continues(backend, device):
     param, buffer = table(device), torch.randn(ROWS, 8)
     group = {"lr": 0.1, "momentum": 0.9, "nesterov": True, "steps": 3, "tau": 1e-3, "gamma": 0.18, "eps": 1e-20}
@@ -318,6 +325,7 @@ def test_a_large_step_repeats_its_bits_in_little_scratch(triton_backend, device)
     assert torch.equal(*results)
 
 
+@pytest.mark.tilelang
 @pytest.mark.parametrize("norm_type", [2.0, 1, "inf"])
 @pytest.mark.parametrize("max_norm", [torch.tensor(0.5), math.inf])
 def test_clipping_matches_torchs_on_the_dense_gradients(norm_type, max_norm, backend, device):

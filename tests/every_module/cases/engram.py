@@ -163,5 +163,6 @@ MODULES = [
         steady=engram_is_steady,
         rounds_inside=True,
         sequential=True,
+        tilelang=True,
     ),
 ]

@@ -52,7 +52,7 @@ OPTIMIZERS = [
         reference=reference,
         steady=is_steady,
         state_dtypes={"momentum": "momentum_dtype"},
-        sparse_on=("eager", "triton"),
+        sparse_on=("eager", "triton", "tilelang"),
         stochastic="stochastic_rounding",
         tilelang=True,
     )
