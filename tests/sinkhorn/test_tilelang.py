@@ -29,7 +29,10 @@ def test_the_ascendc_takes_the_dense_step_with_its_rounding_noise(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_host_table_trains_as_on_the_eager_backend(dtype, hybrid, device, monkeypatch):
     def trained():
-        training = Run("host", device, dtype, hybrid=hybrid, weight_decay=0.1).train(range(2))
+        training = Run("host", device, dtype, hybrid=hybrid, weight_decay=0.1)
+        # In 16 bits, this other parameter would need a kernel.
+        training.layer.wkv.float()
+        training.train(range(2))
         training.table.weight.grad = torch.ones_like(training.table.weight)
         training.optimizer.step()
         return training.held()
