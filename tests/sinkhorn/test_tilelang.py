@@ -25,6 +25,13 @@ def test_the_ascendc_takes_the_dense_step_with_its_rounding_noise(monkeypatch):
     assert (ours != run(SPARSE_STEP, SPARSE_STEP.definition, arguments).outputs[-1]).float().mean() < 1e-3
 
 
+def test_the_hybrid_optimizer_clips_and_steps_a_sparse_table(device):
+    ours, expected = (Run("device", device, width=8, hybrid=True, weight_decay=0.1) for _ in range(2))
+    with nnkit.use_backend("eager"):
+        expected.train(range(3))
+    torch.testing.assert_close(ours.train(range(3)).held(), expected.held())
+
+
 @pytest.mark.parametrize("hybrid", [False, True], ids=["sinkhorn", "hybrid"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_host_table_trains_as_on_the_eager_backend(dtype, hybrid, device, monkeypatch):

@@ -29,12 +29,12 @@ def _momentum_update(
     width: int,
 ) -> None:
     held, squares = own_row(buffer, ids, width), filled(1 if momentum_norm is None else 2)
-    decay = beta if row_decay is None else own_row(row_decay, ids, 1)[0]
+    decay = None if row_decay is None else own_row(row_decay, ids, 1)[0]
     for column in team.columns(width):
         grads, momentum, ahead = (direction if grad is None else grad).load(column), held.load(column), team.empty()
         for cell in T.unroll(team.vector):
             fresh = one_less_beta * grads[0, cell]
-            updated = decay * momentum[0, cell] + fresh
+            updated = (beta if decay is None else decay) * momentum[0, cell] + fresh
             ahead[0, cell] = beta * updated + fresh if nesterov else updated
             if finite is not None:
                 ahead[0, cell] = T.Select(finite[0] != 0, ahead[0, cell], 0.0)
