@@ -16,6 +16,8 @@ KERNEL_BACKENDS = ("triton", "tilelang")
 BACKENDS = ("auto", "eager", *KERNEL_BACKENDS)
 # The kernel backends of each op that has any.
 IMPLEMENTED: dict[str, tuple[str, ...]] = {}
+# The kernel backends on which an op runs its definition by design. That is no fallback, so it is not warned of.
+BY_DEFINITION: dict[str, tuple[str, ...]] = {}
 # What TileLang's kernels decline on a CPU. Its C has no bfloat16.
 _CPU_LACKS = (torch.bfloat16, torch.float16)
 _NOT_OPTED_IN = "its kernels have never run on an NPU. Try `python -m nnkit check`, then set NNKIT_NPU_KERNELS=1"
@@ -100,6 +102,10 @@ def select(op: str, tensors: Sequence[Tensor], limit: str | None = None, triton_
             limit = f"there is no tilelang kernel for {triton_only}"
         elif device.type == "cpu" and any(dtype in _CPU_LACKS for dtype in dtypes):
             limit = "on a CPU the kernels take float32, got 16-bit floats"
+    if candidate(device.type) in BY_DEFINITION[op]:
+        # The backend must be usable, but its kernels' limits play no part.
+        _choose(op, BY_DEFINITION[op], device, None)
+        return "eager"
     return _choose(op, IMPLEMENTED[op], device, limit)
 
 

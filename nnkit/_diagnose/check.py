@@ -19,7 +19,7 @@ from nnkit._diagnose.accuracy import Deviation
 from nnkit._diagnose.case import TOKENS, Case, Maker
 from nnkit._diagnose.devices import Refusal, fault_of
 from nnkit._diagnose.text import field, one_line, say
-from nnkit.backend import IMPLEMENTED
+from nnkit.backend import BY_DEFINITION, IMPLEMENTED
 
 _PACKAGE = Path(__file__).parents[1]
 _SUBJECT, _FIGURES = "{:<28}{:<10}{:<9}", "{:>9}{:>10}  "
@@ -61,6 +61,10 @@ def _why_not(backend: str, device: torch.device) -> str | None:
     except Exception as error:
         return f"it does not load: {one_line(error)}"
     return reason
+
+
+def _is_definition(case: Case, backend: str) -> bool:
+    return backend in BY_DEFINITION.get(case.name, ())
 
 
 def _measure(row: Row, backend: str, device: torch.device) -> Deviation:
@@ -106,8 +110,9 @@ def _run_rows(rows: Sequence[Row], backend: str, device: torch.device) -> Counte
         say(_SUBJECT.format(row.case.label, row.dtype, row.size), end="")
         verdict, detail, worst = _outcome(row, backend, device)
         figures = (f"{worst.error:.3g}", f"{worst.bound:.3g}") if worst else ("-", "-")
-        say(_FIGURES.format(*figures) + verdict + (detail and f": {detail}"))
-        tally[verdict] += 1
+        result = verdict + " (definition)" * _is_definition(row.case, backend)
+        say(_FIGURES.format(*figures) + result + (detail and f": {detail}"))
+        tally[result if verdict == "ok" else verdict] += 1
         if verdict == "FAILED" and rows[done:] and (fault := fault_of(device)):
             say(f"\nAfter {row.case.label}, {device} no longer works in this process: {fault}")
             if others := dict.fromkeys(each.case.label for each in rows[done:] if each.case is not row.case):
@@ -121,7 +126,8 @@ def check(
     cases: Sequence[Case], backend: str, device: torch.device, dtypes: Sequence[str], sizes: Sequence[str]
 ) -> bool:
     """Prints the table, and returns whether all that ran passed. Raises `Refusal` if nothing ran."""
-    lacking = [case for case in cases if backend not in ("eager", *IMPLEMENTED.get(case.name, ()))]
+    without_kernel = [case for case in cases if backend not in ("eager", *IMPLEMENTED.get(case.name, ()))]
+    lacking = [case for case in without_kernel if not _is_definition(case, backend)]
     rows = [
         Row(case, dtype, size)
         for case in cases
@@ -130,6 +136,8 @@ def check(
         for size in sizes
     ]
     field("checking", f"{backend} against the definitions in float64 on the CPU")
+    if definitions := [case.label for case in cases if _is_definition(case, backend)]:
+        field("definition", f"by design, torch runs these on {device}: {' '.join(definitions)}")
     if lacking:
         field("no kernel", " ".join(case.label for case in lacking))
     if not rows:
@@ -147,6 +155,6 @@ def check(
     finally:
         torch.set_float32_matmul_precision(precision)
     say("\n" + ", ".join(f"{count} {verdict}" for verdict, count in tally.items()))
-    if not tally["ok"] and not tally["FAILED"]:
+    if tally["declined"] == len(rows):
         raise Refusal(f"nothing was checked: {backend} declined every row")
     return not tally["FAILED"]

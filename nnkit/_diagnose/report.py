@@ -7,7 +7,7 @@ import torch
 from nnkit import backend
 from nnkit._diagnose.cases import CASES
 from nnkit._diagnose.text import field, one_line, say
-from nnkit.backend import IMPLEMENTED
+from nnkit.backend import BY_DEFINITION, IMPLEMENTED
 
 
 def _choice(op: str, device: torch.device) -> tuple[str, str]:
@@ -17,9 +17,11 @@ def _choice(op: str, device: torch.device) -> tuple[str, str]:
     if op not in IMPLEMENTED:
         return "eager", "no backend has a kernel"
     try:
-        reason = backend.why_not(candidate, IMPLEMENTED[op], device, None)
+        reason = backend.why_not(candidate, IMPLEMENTED[op] + BY_DEFINITION[op], device, None)
     except Exception as error:
         return "an error", f"{candidate} is broken: {one_line(error)}"
+    if reason is None and candidate in BY_DEFINITION[op]:
+        return "definition", f"{candidate} leaves these to torch by design, and has no kernel for them"
     if reason is None:
         return candidate, "for inputs within the kernels' limits"
     return "eager" if setting == "auto" else "an error", f"{candidate} declines: {reason}"

@@ -27,6 +27,7 @@ def op(
     limit: Callable[..., str | None] | None = None,
     any_dtype: Sequence[str] = (),
     has_backends: tuple[str, ...] | None = None,
+    definition_on: tuple[str, ...] = (),
     runs_eager: bool = False,
 ) -> Callable[[Callable[..., Any]], Callable[P, R]]:
     """Turn `fused(backend, *arguments)` into an op with the signature of its definition.
@@ -34,8 +35,9 @@ def op(
     `check`, `limit` and `fused` get every argument, by position. `limit` gives the reason why the kernels decline a
     call, or None. The first two may read only the arguments' signature, since they are not asked again.
 
-    A backend has the op if it has a file where the definition's lies, unless `has_backends` lists them. The tensors
-    `any_dtype` have no say in the choice. Only with `runs_eager` does `fused` get the eager backend's calls too.
+    A backend has the op if it has a file where the definition's lies, unless `has_backends` lists them. The backends
+    `definition_on` leave it to torch by design. The tensors `any_dtype` have no say in the choice. Only with
+    `runs_eager` does `fused` get the eager backend's calls too.
     """
     name, signature = definition.__name__, inspect.signature(definition)
     parameters = list(signature.parameters.values())
@@ -48,6 +50,7 @@ def op(
     backends.IMPLEMENTED[name] = has_backends or tuple(
         each for each in backends.KERNEL_BACKENDS if (_KERNELS / each / file).exists()
     )
+    backends.BY_DEFINITION[name] = definition_on
 
     def tensors_in(arguments: list[Any]) -> list[Tensor]:
         groups = [arguments[at] if isinstance(arguments[at], (list, tuple)) else [arguments[at]] for at in deciding]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import nnkit
-from nnkit.backend import IMPLEMENTED
+from nnkit.backend import BY_DEFINITION, IMPLEMENTED
 from tests.harness import (
     assert_same_bits,
     cases_where,
@@ -59,7 +59,7 @@ def test_a_named_backend_says_why_it_declines(case, kernel_backend, device):
             case.op(**in_float64(arguments))
 
 
-@cases_where(lambda case: IMPLEMENTED.get(case.name) == ("triton",))
+@cases_where(lambda case: IMPLEMENTED.get(case.name) == ("triton",) and not BY_DEFINITION[case.name])
 def test_an_op_without_a_tilelang_kernel_says_so(case, device):
     with nnkit.use_backend("tilelang"), pytest.raises(ValueError, match=f"{case.name}: there is no tilelang kernel"):
         case.op(**example(case, device))

@@ -25,7 +25,12 @@ def indexer_scores_backward(
 _scores = differentiable(indexer_scores_forward, indexer_scores_backward, wrt=["q", "keys", "weights"])
 
 
-@op(eager.indexer_scores, eager.check_indexer_scores, limit=lambda q, *_: head_limit(q.shape[-1]))
+@op(
+    eager.indexer_scores,
+    eager.check_indexer_scores,
+    limit=lambda q, *_: head_limit(q.shape[-1]),
+    definition_on=("tilelang",),
+)
 def indexer_scores(backend: str, q: Tensor, keys: Tensor, weights: Tensor, indices: Tensor) -> Tensor:
     keys, q = as_operands("keys", keys, q)
     return _scores(backend, q, keys, weights, indices)

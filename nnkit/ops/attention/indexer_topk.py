@@ -27,7 +27,7 @@ def _limit(q: Tensor, keys: Tensor, weights: Tensor, topk: int, *_: object) -> s
     return head_limit(q.shape[-1]) or selection_limit(keys.mT, topk)
 
 
-@op(eager.indexer_topk, eager.check_indexer_topk, limit=_limit)
+@op(eager.indexer_topk, eager.check_indexer_topk, limit=_limit, definition_on=("tilelang",))
 def indexer_topk(backend: str, q: Tensor, keys: Tensor, weights: Tensor, topk: int, *rest: Any) -> Tensor:
     ratio, begin, end = rest
     keys, q = as_operands("keys", keys.detach(), q.detach())

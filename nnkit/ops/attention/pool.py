@@ -28,6 +28,6 @@ def _limit(values: Tensor, gates: Tensor, bias: Tensor, spans: Tensor, blocks: i
     return f"the kernels pool up to {MAX_POOLED} tokens, got {rows}" if rows > MAX_POOLED else None
 
 
-pool = op(eager.pool, eager.check_pool, limit=_limit)(
+pool = op(eager.pool, eager.check_pool, limit=_limit, definition_on=("tilelang",))(
     differentiable(pool_forward, pool_backward, wrt=["values", "gates", "bias"])
 )

@@ -13,7 +13,7 @@ def shares_forward(q: Tensor, kv: Tensor, indices: Tensor, lse: Tensor) -> Tenso
     return floats(q, *indices.shape)
 
 
-@op(eager.attention_shares, eager.check_attention_shares)
+@op(eager.attention_shares, eager.check_attention_shares, definition_on=("tilelang",))
 def attention_shares(backend: str, q: Tensor, kv: Tensor, indices: Tensor, lse: Tensor) -> Tensor:
     kv, q = as_operands("kv", kv.detach(), q.detach())
     return shares_forward(backend, q, kv, indices, lse.detach())

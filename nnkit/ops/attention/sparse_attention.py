@@ -65,7 +65,7 @@ def _limit(q: Tensor, *arguments: Any) -> str | None:
     return head_limit(value_dim)
 
 
-@op(eager.sparse_attention, eager.check_sparse_attention, limit=_limit)
+@op(eager.sparse_attention, eager.check_sparse_attention, limit=_limit, definition_on=("tilelang",))
 def sparse_attention(
     backend: str, q: Tensor, kv: Tensor, indices: Tensor | None, sinks: Tensor | None, *rest: Any
 ) -> Tensor | tuple[Tensor, Tensor]:

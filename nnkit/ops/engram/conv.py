@@ -67,7 +67,7 @@ _tracked = differentiable(
 )
 
 
-@op(eager.engram_conv, eager.check_engram_conv, limit=limit_of_streams)
+@op(eager.engram_conv, eager.check_engram_conv, limit=limit_of_streams, definition_on=("tilelang",))
 def engram_conv(backend: str, *arguments: Any) -> tuple[Tensor, Tensor | None]:
     out, next_history = _tracked(backend, *arguments)
     return out, next_history.detach() if next_history.ndim > 1 else None

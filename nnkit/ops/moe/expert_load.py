@@ -28,7 +28,9 @@ def _limit(logits: Tensor, indices: Tensor) -> str | None:
     return routing_limit(indices.shape[-1], logits.shape[-1])
 
 
-expert_load = op(eager.expert_load, eager.check_expert_load, limit=_limit)(expert_load_forward)
+expert_load = op(eager.expert_load, eager.check_expert_load, limit=_limit, definition_on=("tilelang",))(
+    expert_load_forward
+)
 
 
 def key_for(owner: Any) -> Tensor:

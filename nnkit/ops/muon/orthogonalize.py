@@ -49,7 +49,12 @@ def matrix_scratch(backend: str, dtype: torch.dtype, rows: int, columns: int) ->
     return 4 * dtype.itemsize * (rows + -rows % 16) * (columns + -columns % 16)
 
 
-@op(eager.orthogonalize, eager.check_orthogonalize, limit=lambda matrices, _: _size_limit(*matrices.shape[-2:]))
+@op(
+    eager.orthogonalize,
+    eager.check_orthogonalize,
+    limit=lambda matrices, _: _size_limit(*matrices.shape[-2:]),
+    definition_on=("tilelang",),
+)
 def orthogonalize(backend: str, matrices: Tensor, coefficients: Coefficients) -> Tensor:
     iterate(backend, out := like(matrices.detach()), matrices.detach(), _flat(coefficients))
     return out
