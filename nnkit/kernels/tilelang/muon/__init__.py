@@ -1,0 +1,1 @@
+"""The passes of Muon around its products, which are left to torch."""
