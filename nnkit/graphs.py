@@ -138,9 +138,10 @@ def _why_waits(path: str, module: Any, device: torch.device, dtype: torch.dtype)
         return f"{path} is a table with sparse=True, whose gradient makes the host wait"
     if not isinstance(module, (Experts, LikeExperts)):
         return None
-    # The kernels decline float64.
-    if dtype != torch.float64 and backend_for(device) == "triton":
+    # The kernels decline float64. TileLang's experts have the eager ones' products.
+    backend = "eager" if dtype == torch.float64 else backend_for(device)
+    if backend == "triton":
         return None
     if is_grouped_on_device(device, dtype, *module.get_parameter("down_proj").shape):  # type: ignore[union-attr]
         return None
-    return f"the eager experts of {path} make the host wait in {dtype} on this GPU, which the triton backend's do not"
+    return f"the {backend} experts of {path} make the host wait in {dtype} on this GPU, which triton's do not"

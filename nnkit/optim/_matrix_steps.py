@@ -17,8 +17,8 @@ from nnkit._torch import foreach_add_
 from nnkit.functional.muon.orthogonalize import check_coefficients
 from nnkit.functional.sinkhorn.momentum_update import MOMENTUM_DTYPES
 from nnkit.functional.sinkhorn.update import check_rate
-from nnkit.ops.muon.orthogonalize import matrix_scratch, orthogonalize_, select_orthogonalize
-from nnkit.ops.muon.update import advance_rows, descend_rows, pass_scratch
+from nnkit.ops.muon.orthogonalize import matrix_scratch, orthogonalize_
+from nnkit.ops.muon.update import advance_rows, descend_rows, pass_scratch, select_step
 from nnkit.optim import _sharded as sharded
 from nnkit.optim._matrix_layout import Run, on_owners, runs_of
 from nnkit.optim._replicas import Replicas, shared_out
@@ -164,10 +164,10 @@ def _step(kind: _Kind, batch: _Batch, finite: Tensor, factor: Tensor | None, rat
 
 def _kind_of(part: _Matrices, run: Run, replicas: Replicas) -> _Kind:
     param, weight, steps = part.entry.param, part.weight, part.entry.group["coefficients"]
-    backend = select_orthogonalize(run.height, part.width, weight, part.grad, part.buffer)
+    backend = select_step(run.height, part.width, weight, part.grad, part.buffer)
     dtype = compute_dtype(weight, part.buffer)
     # As in DeepSeek's training. Only a CPU multiplies float32 no slower.
-    if dtype == torch.float32 and not (backend == "eager" and weight.is_cpu):
+    if dtype == torch.float32 and not (backend != "triton" and weight.is_cpu):
         dtype = torch.bfloat16
     mesh = (param.device_mesh, *split_dims(param)) if run.shares else None
     steps = steps and tuple(map(tuple, steps))

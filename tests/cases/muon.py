@@ -25,5 +25,18 @@ CASES = [
             Variant("float32", {"width": 64, "height": 40, "coefficients": ONE}, torch.float32, slow=True),
         ],
         own_suite=True,
-    )
+    ),
+    Case.of(
+        "muon_update",
+        st.fixed_dictionaries(
+            {
+                "width": st.sampled_from([3, 72, 320]),
+                "factor": st.sampled_from([0.8, 0.0]),
+                "nesterov": st.booleans(),
+                "seed": st.sampled_from([None, 7]),
+            }
+        ),
+        {"width": 72, "seed": 7},
+        own_suite=True,
+    ),
 ]

@@ -1,5 +1,6 @@
 """The routed experts of an MoE layer. No token is dropped."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,16 +59,8 @@ class _Gather(torch.autograd.Function):
         return _gather(grad, *ctx.saved_tensors), None, None
 
 
-def _weighted_in_float16(hidden: Tensor, weights: Tensor, down_proj: Tensor, ends: Tensor) -> Tensor:
-    """The weighted second product, in float32, with no value that overflows unless it does in a plain loop.
-
-    A weight's size beyond 1 goes with the output. The hidden values are rounded, but not their gradient, which is
-    yet to be weighted.
-    """
-    gains = weights.detach().abs().clamp(min=1)
-    hidden = hidden * (weights / gains)
-    rounded = hidden + (hidden.half() - hidden).detach()
-    return grouped_linear(rounded, down_proj.float(), ends).half() * gains
+def _weighted_swiglu(pre: Tensor, weights: Tensor, limit: float | None, dtype: torch.dtype) -> Tensor:
+    return (silu_and_mul(pre, limit, compute_dtype(pre)) * weights).to(dtype)
 
 
 def moe_experts(
@@ -80,10 +73,23 @@ def moe_experts(
 
     The products follow autocast as `nn.Linear` does, and the result has their dtype. In this definition,
     the host does not wait for the GPU if they are bfloat16, d and n are multiples of 8, E is under 1024,
-    and the GPU has compute capability 9 or 10. Otherwise each product, in backward too, first reads the
-    experts' loads.
+    and the GPU has compute capability 9 or 10; nor for an NPU within the limits of its grouped product.
+    Otherwise each product, in backward too, first reads the experts' loads.
     """
     check_moe_experts(x, gate_up_proj, down_proj, indices, weights, limit)
+    return experts_around(_weighted_swiglu, x, gate_up_proj, down_proj, indices, weights, limit)
+
+
+def experts_around(
+    weighted_swiglu: Callable[[Tensor, Tensor, float | None, torch.dtype], Tensor],
+    x: Tensor,
+    gate_up_proj: Tensor,
+    down_proj: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    limit: float | None,
+) -> Tensor:
+    """`moe_experts`, with the caller's function for what lies between the two products."""
     dtype, num_experts, top_k = product_dtype(x), gate_up_proj.shape[0], indices.shape[-1]
 
     routed = (indices >= 0) & (indices < num_experts)
@@ -99,10 +105,15 @@ def moe_experts(
     with no_autocast(x.device):
         rows = _Gather.apply(x.reshape(-1, x.shape[-1]).to(dtype), owners, token_places)
         row_weights = _Gather.apply(weights.where(routed, 0.0).reshape(-1, 1), order, places.unsqueeze(-1))
-        hidden = silu_and_mul(grouped_linear(rows, gate_up_proj.to(dtype), ends), limit, compute_dtype(x))
+        pre = grouped_linear(rows, gate_up_proj.to(dtype), ends)
         # Weighting ahead of the second product spares backward from keeping its wider output.
         if dtype == torch.float16:
-            rows = _weighted_in_float16(hidden, row_weights.float(), down_proj.to(dtype), ends)
+            # No value may overflow unless it does in a plain loop. So a weight's size beyond 1 goes with the output,
+            # and the hidden values are rounded, but not their gradient, which is yet to be weighted.
+            gains = row_weights.detach().float().abs().clamp(min=1)
+            hidden = weighted_swiglu(pre, row_weights.float() / gains, limit, torch.float32)
+            rounded = hidden + (hidden.half() - hidden).detach()
+            rows = grouped_linear(rounded, down_proj.to(dtype).float(), ends).half() * gains
         else:
-            rows = grouped_linear((hidden * row_weights).to(dtype), down_proj.to(dtype), ends)
+            rows = grouped_linear(weighted_swiglu(pre, row_weights, limit, dtype), down_proj.to(dtype), ends)
         return _Gather.apply(rows, token_places, owners).view(x.shape).to(dtype)

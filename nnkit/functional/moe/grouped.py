@@ -3,6 +3,8 @@
 They are custom ops because torch.compile cannot trace a loop over sizes that depend on the data.
 """
 
+import functools
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
@@ -16,15 +18,37 @@ from nnkit._torch import FLOP_FORMULAS, announce_flops
 # What torch's CUDA kernel asks for: addresses and row lengths in multiples of 16 bytes, and under 1024 groups.
 _ALIGNMENT = 16
 _GROUP_LIMIT = 1024
+# torch_npu's takes up to 1024 groups, and rows of under 65536 values. Its `group_type` names the axis that is grouped.
+_NPU_WIDTH_LIMIT = 2**16
+_BY_ROWS, _BY_SUMMED_AXIS = 0, 2
 
 
 def _has_grouped_kernel(rows: Tensor) -> bool:
     return rows.device.type == "cuda" and rows.dtype == torch.bfloat16
 
 
+@functools.cache
+def _npu_trains_grouped(index: int | None) -> bool:
+    """The first 910s have no grouped product, and the 310s none for bfloat16 or a weight's gradient."""
+    return not re.match(r"Ascend(310|910(?!B\d|_9))", torch.get_device_module("npu").get_device_properties(index).name)
+
+
 def _suits_grouped_mm(rows: Tensor, other_width: int, ends: Tensor) -> bool:
-    aligned = all(width * rows.itemsize % _ALIGNMENT == 0 for width in (rows.shape[1], other_width))
-    return _has_grouped_kernel(rows) and aligned and len(ends) < _GROUP_LIMIT
+    widths = (rows.shape[1], other_width)
+    if rows.device.type == "npu":
+        # It knows a transposed matrix by its strides, which a side of 1 leaves in doubt.
+        fits = len(rows) > 1 and all(1 < width < _NPU_WIDTH_LIMIT for width in widths) and len(ends) <= _GROUP_LIMIT
+        return fits and _npu_trains_grouped(rows.device.index)
+    aligned = all(width * rows.itemsize % _ALIGNMENT == 0 for width in widths)
+    return len(rows) > 0 and _has_grouped_kernel(rows) and aligned and len(ends) < _GROUP_LIMIT
+
+
+def _grouped_mm(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
+    if left.device.type != "npu":
+        return F.grouped_mm(left, right, offs=ends)
+    # One tensor comes back for all groups, and the list holds their ends.
+    form = {"split_item": 2, "group_list_type": 0, "group_type": _BY_ROWS if right.ndim == 3 else _BY_SUMMED_AXIS}
+    return torch.ops.npu.npu_grouped_matmul([left], [right], group_list=ends.long(), **form)[0]
 
 
 def is_grouped_on_device(device: torch.device, dtype: torch.dtype, groups: int, *widths: int) -> bool:
@@ -50,10 +74,10 @@ def _occupied(ends: Tensor) -> Iterator[tuple[int, slice]]:
 @torch.library.custom_op("nnkit::grouped_linear", mutates_args=())
 def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """rows [R, K] times their group's weight [G, N, K], transposed: [R, N]. Rows past the last group give 0."""
-    if len(rows) > 0 and _suits_grouped_mm(rows, weight.shape[1], ends):
+    if _suits_grouped_mm(rows, weight.shape[1], ends):
         matrices = _packed(weight.mT) if weight.mT.is_contiguous() else _packed(weight).mT
         unwritten = torch.arange(len(rows), device=rows.device) >= ends[-1]
-        return F.grouped_mm(_packed(rows), matrices, offs=ends).masked_fill_(unwritten.unsqueeze(-1), 0)
+        return _grouped_mm(_packed(rows), matrices, ends).masked_fill_(unwritten.unsqueeze(-1), 0)
     out = rows.new_zeros(len(rows), weight.shape[1])
     if len(rows) > 0:
         for group, span in _occupied(ends):
@@ -64,10 +88,10 @@ def grouped_linear(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
 @torch.library.custom_op("nnkit::grouped_outer", mutates_args=())
 def _grouped_outer(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """leftᵀ·right over each group's rows: [G, N, K] from [R, N] and [R, K]."""
-    if len(left) > 0 and _suits_grouped_mm(left, right.shape[1], ends):
-        # torch does not promise to write the product of an empty group.
+    if _suits_grouped_mm(left, right.shape[1], ends):
+        # Neither library promises to write the product of an empty group.
         empty = ends.diff(prepend=ends.new_zeros(1)) == 0
-        return F.grouped_mm(_packed(left).T, _packed(right), offs=ends).masked_fill_(empty.view(-1, 1, 1), 0)
+        return _grouped_mm(_packed(left).T, _packed(right), ends).masked_fill_(empty.view(-1, 1, 1), 0)
     out = left.new_zeros(len(ends), left.shape[1], right.shape[1])
     if len(left) > 0:
         for group, span in _occupied(ends):

@@ -31,10 +31,19 @@ def check_orthogonalize(matrices: Tensor, coefficients: Coefficients) -> None:
 
 def unit_norm(matrices: Tensor) -> Tensor:
     """Each matrix over its Frobenius norm, whose squares neither overflow nor vanish. A subnormal norm counts as 0."""
-    x = matrices.to(compute_dtype(matrices))
-    x = x / x.abs().amax((-2, -1), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
+    # The largest is exact in any dtype, so the division is the first pass that widens them.
+    largest = matrices.abs().amax((-2, -1), keepdim=True).to(compute_dtype(matrices))
+    x = matrices / largest.clamp(min=torch.finfo(largest.dtype).tiny)
     norm = torch.linalg.matrix_norm(x, keepdim=True)
     return x.div_(norm.masked_fill(norm < 1, math.inf))
+
+
+def _step(x: Tensor, a: float, b: float, c: float) -> Tensor:
+    """A tall X meets the smaller Xᵀ·X from the right, which spares two transposing copies."""
+    is_tall = x.shape[1] > x.shape[2]
+    gram = x.mT @ x if is_tall else x @ x.mT
+    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    return torch.baddbmm(x, x, factor.mT, beta=a) if is_tall else torch.baddbmm(x, factor, x, beta=a)
 
 
 @torch.no_grad()
@@ -50,10 +59,7 @@ def orthogonalize(matrices: Tensor, *, coefficients: Coefficients = None) -> Ten
     check_orthogonalize(matrices, coefficients)
     x = unit_norm(matrices).to(torch.bfloat16 if matrices.itemsize == 2 else matrices.dtype)
     x = x.reshape(-1, *x.shape[-2:])
-    is_tall = x.shape[1] > x.shape[2]
-    x = x.mT if is_tall else x
     with no_autocast(x.device):
         for a, b, c in coefficients or DEEPSEEK_STEPS:
-            gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if is_tall else x).to(matrices.dtype).contiguous().view(matrices.shape)
+            x = _step(x, a, b, c)
+    return x.to(matrices.dtype).contiguous().view(matrices.shape)

@@ -1,15 +1,17 @@
-"""moe_experts, with no wait for the GPU in any dtype or size.
+"""moe_experts. On TileLang it is the definition's grouped products, around a kernel for the SwiGLU.
 
-Besides the inputs, backward keeps only the gate and up values. Under autocast it casts the matrices again, since their
-copies would outweigh all else that is kept.
+Triton's kernels never wait for the GPU. Besides the inputs, their backward keeps only the gate and up values. Under
+autocast it casts the matrices again, since their copies would outweigh all else that is kept.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from nnkit._autograd import differentiable
+from nnkit.backend import select
 from nnkit.functional.moe import experts as eager
 from nnkit.ops._entry import op
 from nnkit.ops._kernel import kernel, like
@@ -100,6 +102,19 @@ def _backward(
 _experts = differentiable(experts_forward, _backward, wrt=["x", "gate_up_proj", "down_proj", "weights"], keeps=["pre"])
 
 
+@kernel()
+def weighted_swiglu_forward(pre: Tensor, weights: Tensor, limit: float | None, dtype: torch.dtype) -> Tensor:
+    return pre.new_empty((pre.shape[0], pre.shape[1] // 2), dtype=dtype)
+
+
+@kernel()
+def weighted_swiglu_backward(grad: Tensor, pre: Tensor, weights: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
+    return like(pre), like(weights)
+
+
+_weighted_swiglu = differentiable(weighted_swiglu_forward, weighted_swiglu_backward, wrt=["pre", "weights"])
+
+
 def _limit(x: Tensor, gate_up_proj: Tensor, down_proj: Tensor, indices: Tensor, *_: object) -> str | None:
     if indices.numel() > MAX_SLOTS:
         return f"the kernels take up to {MAX_SLOTS} indices, got {indices.numel()}"
@@ -115,6 +130,12 @@ def moe_experts(
 ) -> Tensor:
     # What this check accepts depends on autocast, which is no part of a signature.
     dtype = eager.check_product_dtypes(x, gate_up_proj, down_proj)
-    return _experts(
-        backend, x if x.dtype == dtype else x.to(dtype), gate_up_proj, down_proj, indices, weights, limit or None
-    )
+    rows, rest = x if x.dtype == dtype else x.to(dtype), (indices, weights, limit or None)
+    if backend == "triton":
+        return _experts(backend, rows, gate_up_proj, down_proj, *rest)
+    if x.is_cpu and rows is not x:
+        # Autocast has made 16-bit floats, which these kernels decline there.
+        select("moe_experts", [rows])
+    # A library's products sum in an order that follows the strides.
+    matrices = gate_up_proj.contiguous(), down_proj.contiguous()
+    return eager.experts_around(functools.partial(_weighted_swiglu, backend), rows, *matrices, *rest)

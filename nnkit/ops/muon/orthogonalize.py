@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from nnkit.backend import select
 from nnkit.functional.muon import orthogonalize as eager
 from nnkit.functional.muon.orthogonalize import DEEPSEEK_STEPS, Coefficients
 from nnkit.ops._entry import op
@@ -23,28 +22,25 @@ def _flat(coefficients: Coefficients) -> list[float]:
     return [float(value) for step in coefficients or DEEPSEEK_STEPS for value in step]
 
 
-def _size_limit(rows: int, columns: int) -> str | None:
+def size_limit(rows: int, columns: int) -> str | None:
     if min(rows, columns) > _MAX_SIDE:
         return f"the kernels take a shorter side of up to {_MAX_SIDE}, got {min(rows, columns)}"
     return row_limit(max(rows, columns))
 
 
-def select_orthogonalize(rows: int, columns: int, *tensors: Tensor) -> str:
-    return select("orthogonalize", tensors, _size_limit(rows, columns))
-
-
 def orthogonalize_(backend: str, matrices: Tensor, coefficients: Coefficients) -> None:
     """In place, on any backend."""
-    if backend == "eager":
-        matrices.copy_(eager.orthogonalize(matrices, coefficients=coefficients))
-    else:
+    if backend == "triton":
         iterate(backend, matrices, None, _flat(coefficients))
+    else:
+        matrices.copy_(eager.orthogonalize(matrices, coefficients=coefficients))
 
 
 def matrix_scratch(backend: str, dtype: torch.dtype, rows: int, columns: int) -> int:
     """A bound on the bytes that `orthogonalize_` takes for each matrix."""
-    if backend == "eager":
-        return 5 * max(dtype.itemsize, 4) * rows * columns
+    if backend != "triton":
+        # The old X, the new one and two products, and as much as one of them for the library's own use.
+        return 5 * dtype.itemsize * rows * columns
     # Two copies and two products, with sides padded to 16.
     return 4 * dtype.itemsize * (rows + -rows % 16) * (columns + -columns % 16)
 
@@ -52,7 +48,7 @@ def matrix_scratch(backend: str, dtype: torch.dtype, rows: int, columns: int) ->
 @op(
     eager.orthogonalize,
     eager.check_orthogonalize,
-    limit=lambda matrices, _: _size_limit(*matrices.shape[-2:]),
+    limit=lambda matrices, _: size_limit(*matrices.shape[-2:]),
     definition_on=("tilelang",),
 )
 def orthogonalize(backend: str, matrices: Tensor, coefficients: Coefficients) -> Tensor:

@@ -1,13 +1,16 @@
 """The passes before and after `orthogonalize`, on any backend."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nnkit.backend import candidate, select
+from nnkit.backend import select
 from nnkit.functional.muon import update as eager
+from nnkit.ops._entry import op
 from nnkit.ops._kernel import kernel
+from nnkit.ops.muon.orthogonalize import size_limit
 
 
 @kernel(mutates=("buffer", "direction"))
@@ -30,10 +33,19 @@ def descend(
     """As its definition."""
 
 
+@op(eager.muon_update, eager.check_muon_update)
+def muon_update(backend: str, *arguments: Any) -> None:
+    eager.run_passes(functools.partial(advance, backend), functools.partial(descend, backend), *arguments)
+
+
+def select_step(rows: int, columns: int, *tensors: Tensor) -> str:
+    """For both passes, and the iteration between them on matrices of this size."""
+    return select("muon_update", tensors, size_limit(rows, columns))
+
+
 def select_descent(weight: Tensor) -> str:
-    """For `descend` alone, which AdamW borrows. That must still run where there is no kernel for it."""
-    has_kernel = candidate(weight.device.type) == "triton" and weight.dtype != torch.float64
-    return select("orthogonalize", [weight]) if has_kernel else "eager"
+    """For `descend` alone, which AdamW borrows. That must still run in float64, which the kernels decline."""
+    return "eager" if weight.dtype == torch.float64 else select("muon_update", [weight])
 
 
 def advance_rows(backend: str, *arguments: Any) -> None:

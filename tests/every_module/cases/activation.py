@@ -10,5 +10,6 @@ MODULES = [
         changeable=("limit",),
         inputs=lambda make, settings: {"x": make.activation(32)},
         reference=lambda state, settings, x: functional.silu_and_mul(x, settings.limit),
+        tilelang=True,
     )
 ]

@@ -127,6 +127,7 @@ MODULES = [
         reference=reference,
         rounds_inside=True,
         sequential=True,
+        tilelang=True,
         cache_settings={"max_length": 40},
     ),
 ]

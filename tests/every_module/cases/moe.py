@@ -112,6 +112,7 @@ MODULES = [
         reference=experts_reference,
         steady=lambda state, settings, x, **_: clear_of_the_limit(settings, x, [state["gate_up_proj"]]),
         rounds_inside=True,
+        tilelang=True,
     ),
     ModuleCase(
         name="MoE",
@@ -123,6 +124,7 @@ MODULES = [
         reference=moe_reference,
         steady=moe_is_steady,
         rounds_inside=True,
+        tilelang=True,
         **ROUTER,
     ),
 ]

@@ -72,6 +72,7 @@ OPTIMIZERS = [
         state_dtypes={"momentum": "momentum_dtype"},
         stochastic="stochastic_rounding",
         rounds_inside=True,
+        tilelang=True,
     ),
     OptimizerCase(
         name="HybridOptimizer",
