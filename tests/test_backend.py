@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ import nnkit
 from nnkit import backend as selection
 from nnkit import ops
 from nnkit._requirements import why_not_tilelang
+from tests.cases import CASES
+from tests.harness import assert_same_bits, example, in_float64, run
 
 
 def run_python(code, **environment):
@@ -72,6 +75,33 @@ def test_a_kernels_failure_is_not_caught(triton_backend, device, monkeypatch):
     monkeypatch.setattr("nnkit.kernels.triton.mhc.expand.row_tile", None)
     with pytest.raises(TypeError, match="not callable"):
         is_fused(device)
+
+
+LEFT_TO_TORCH = [op for op, backends in selection.BY_DEFINITION.items() if "tilelang" in backends]
+
+
+@pytest.mark.parametrize("op", LEFT_TO_TORCH)
+def test_an_op_that_tilelang_leaves_to_torch_is_its_definition(op, tilelang_backend, device, monkeypatch):
+    case = CASES[op]
+    assert "tilelang" not in selection.IMPLEMENTED[op]
+    # No kernel takes float64, nor bfloat16 on a CPU.
+    for arguments in (example(case, device), in_float64(example(case, device))):
+        with warnings.catch_warnings(action="error", category=RuntimeWarning):
+            assert_same_bits(run(case, case.op, arguments).tensors, run(case, case.definition, arguments).tensors)
+    monkeypatch.setattr(selection, "why_not_on", lambda *_: "TileLang is not installed")
+    with pytest.raises(ValueError, match=f"cannot run {op}: TileLang is not installed"):
+        case.op(**arguments)
+
+
+def test_an_opted_in_npu_warns_only_of_the_ops_that_have_nothing(monkeypatch):
+    monkeypatch.setattr(selection, "_warned", set())
+    monkeypatch.setattr(selection.setting, "npu_kernels", True)
+    monkeypatch.setattr(selection, "why_not_on", lambda *_: None)
+    on_npu = [SimpleNamespace(device=SimpleNamespace(type="npu", index=0), dtype=torch.bfloat16)]
+    with nnkit.use_backend("auto"), pytest.warns(RuntimeWarning, match="runs topk on the slower") as caught:
+        assert {selection.select(op, on_npu) for op in (*LEFT_TO_TORCH, "topk")} == {"eager"}
+        assert {selection.select(op, on_npu) for op in ("moe_experts", "muon_update", "rotate")} == {"tilelang"}
+    assert len(caught) == 1
 
 
 def test_the_environment_sets_the_backend():

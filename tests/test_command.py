@@ -106,6 +106,21 @@ def test_the_report_gives_each_ops_backend_and_the_reason(command, device, monke
     assert found["TopKSampler"] == "an error triton declines: there is no triton kernel"
 
 
+def test_a_definition_is_reported_and_checked_as_one(command, device, tilelang_backend, monkeypatch):
+    options = ("--device", device, "--backend", "tilelang")
+    found = choices(command(*options)[1])
+    assert found["silu_and_mul"].startswith("tilelang") and found["topk"].startswith("an error")
+    for label in ("sparse_attention", "orthogonalize", "Engram.conv", "Router.expert_counts"):
+        assert found[label].startswith("definition tilelang leaves these to torch")
+    options = ("check", *options, "--size", "odd", "--ops", "indexer_topk", "topk")
+    status, text = command(*options)
+    assert status == 0 and re.search(r"^definition .*: indexer_topk\nno kernel +topk$", text, re.MULTILINE)
+    assert text.endswith("  ok (definition)\n\n1 ok (definition)\n")
+    spoil(monkeypatch, "indexer_topk", last_element(lambda index: index + 1))
+    status, text = command(*options)
+    assert status == 1 and "FAILED (definition): output 0" in text
+
+
 def test_right_kernels_pass(check):
     status, text, results = check("gelu_*", "engram_hash", "pack_int4", "gelu_fast")
     assert (status, results) == (0, {"gelu_fast": "ok", "engram_hash": "ok"})

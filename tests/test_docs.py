@@ -10,11 +10,13 @@ from pathlib import Path
 
 import pytest
 
-import nnkit
-from nnkit.backend import IMPLEMENTED
+from nnkit._diagnose.cases import CASES
+from nnkit.backend import BY_DEFINITION, IMPLEMENTED, KERNEL_BACKENDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "nnkit/kernels/README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+AROUND_PRODUCTS = {"tilelang": ("moe_experts", "muon_update")}
 
 BLOCK = re.compile(r"```(.*?)\n(.*?)```", re.DOTALL)
 MANUALS = {
@@ -142,9 +144,12 @@ def test_links_lead_somewhere():
 def test_the_table_of_ops_says_which_have_kernels():
     section = (ROOT / "docs/backends.md").read_text(encoding="utf-8").split("\n## Ops\n")[1].split("\n## ")[0]
     rows = re.findall(r"^\| (`.*?) \| (.*?) \| (.*?) \|", section, re.MULTILINE)
-    listed = {
-        op: tuple(backend for backend, cell in zip(("triton", "tilelang"), cells, strict=True) if cell != "none")
-        for ops, *cells in rows
-        for op in re.findall(r"`(\w+)`", ops)
-    }
-    assert listed == {op: IMPLEMENTED.get(op, ()) for op in nnkit.ops.__all__}
+    listed = [(label, cells) for labels, *cells in rows for label in re.findall(r"`([\w.]+)`", labels)]
+
+    def kind(op, backend):
+        if backend in IMPLEMENTED.get(op, ()):
+            return "kernels around torch's products" if op in AROUND_PRODUCTS.get(backend, ()) else "kernels"
+        return "definition" if op not in IMPLEMENTED or backend in BY_DEFINITION[op] else "none"
+
+    expected = {case.label: [kind(op, backend) for backend in KERNEL_BACKENDS] for op, case in CASES.items()}
+    assert dict(listed) == expected and len(listed) == len(expected)

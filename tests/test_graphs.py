@@ -167,5 +167,9 @@ def test_what_makes_the_host_wait_is_named(device):
         is_grouped = torch.version.hip is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
         assert (nnkit.why_not_graphed(model, torch.bfloat16) is None) == is_grouped
         assert "eager experts" in nnkit.why_not_graphed(nnkit.MoE(12, 16, 4, 2, device=device), torch.bfloat16)
+    if nnkit.backend.why_not_on("tilelang", "cuda", device.index) is None:
+        with nnkit.use_backend("tilelang"):
+            assert "tilelang experts" in nnkit.why_not_graphed(model, torch.float32)
+            assert (nnkit.why_not_graphed(model, torch.bfloat16) is None) == is_grouped
     model.lm_head.cpu()
     assert "got cpu and cuda:0" in nnkit.why_not_graphed(model, torch.bfloat16)

@@ -23,7 +23,8 @@ def assert_like_the_definition(case, arguments):
 
 
 @pytest.mark.parametrize("limit", [None, 1.5])
-def test_swiglu_at_extreme_values(limit, triton_backend, device):
+@pytest.mark.tilelang
+def test_swiglu_at_extreme_values(limit, kernel_backend, device):
     values = torch.tensor([*EXTREMES, math.nan], device=device)
     # Between e⁻⁸⁷ and float32's smallest value, the kernels flush the sigmoid to 0.
     pairs = torch.cartesian_prod(values[values != -88], values)
@@ -46,6 +47,7 @@ def test_gelu_takes_any_shape(shape, backend, device):
     assert_matches_definition(CASES["gelu_fast"], {"x": torch.randn(shape, device=device)})
 
 
+@pytest.mark.tilelang
 def test_fp8_saturates_and_keeps_nan(backend, device):
     up = torch.tensor([1.0, -3.25, 449.0, 480.0, -1e30, math.inf, -math.inf, math.nan], device=device)
     out = nnkit.ops.scaled_silu_and_mul(torch.cat([torch.full_like(up, 64.0), up]), 64)
@@ -54,6 +56,18 @@ def test_fp8_saturates_and_keeps_nan(backend, device):
     torch.testing.assert_close(out.float(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.tilelang
+def test_fp8_rounds_to_the_nearest_with_ties_to_even(kernel_backend, device):
+    values = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (values[:-1] + values[1:]) / 2
+    sizes = torch.cat([values, ties, ties.nextafter(values[1:]), ties.nextafter(values[:-1])])
+    up = torch.cat([sizes, -sizes]).to(device)
+    # SiLU(64) is 64 in float32.
+    out = nnkit.ops.scaled_silu_and_mul(torch.stack([torch.full_like(up, 64.0), up], -1), 64)
+    assert_same_bits(out.view(torch.uint8).flatten(), up.to(FP8).view(torch.uint8))
+
+
+@pytest.mark.tilelang
 def test_a_scale_may_be_a_number_or_any_one_element_tensor(backend, device):
     x = torch.randn(16, device=device)
     expected = nnkit.ops.scaled_silu_and_mul(x, 0.3, torch.float32)

@@ -26,6 +26,7 @@ def silu(value):
         (-3.0, -3.0, 1.0, silu(-3) * -1),
     ],
 )
+@pytest.mark.tilelang
 def test_worked_values(backend, device, gate, up, limit, expected):
     x = torch.tensor([gate, gate, up, up], device=device)
     assert nnkit.SwiGLU(limit)(x).tolist() == pytest.approx([expected] * 2, rel=1e-5)
@@ -41,6 +42,7 @@ def test_an_odd_width_is_refused():
         nnkit.SwiGLU()(torch.ones(2, 5))
 
 
+@pytest.mark.tilelang
 def test_gradients_at_the_limit_and_past_it(backend, device):
     x = torch.tensor([[2.0, 2.5, -2.5, 1.0, 2.0, 1.0, -2.0, -2.5]], device=device, requires_grad=True)
     (grad,) = torch.autograd.grad(nnkit.ops.silu_and_mul(x, 2).sum(), x)
@@ -49,7 +51,8 @@ def test_gradients_at_the_limit_and_past_it(backend, device):
 
 
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_float32_in_and_16_bits_out(out_dtype, triton_backend, device):
+@pytest.mark.tilelang
+def test_float32_in_and_16_bits_out(out_dtype, kernel_backend, device):
     case = CASES["silu_and_mul"]
     assert_matches_definition(case, example(case, device, dtype=torch.float32) | {"out_dtype": out_dtype})
 
@@ -70,7 +73,8 @@ def mapped_backward(function, x):
 
 
 @pytest.mark.parametrize("derive", [second_derivative, vectorized_jacobian, mapped_backward])
-def test_backward_passes_that_the_kernel_lacks(derive, triton_backend, device):
+@pytest.mark.tilelang
+def test_backward_passes_that_the_kernel_lacks(derive, kernel_backend, device):
     x = torch.randn(3, 8, device=device, requires_grad=True)
     expected = derive(nnkit.functional.silu_and_mul, x)
     torch.testing.assert_close(derive(nnkit.ops.silu_and_mul, x), expected, rtol=1e-4, atol=1e-5)

@@ -1,10 +1,11 @@
 """A device of type "npu" that computes on the CPU. Importing this changes torch for good, so only subprocesses do.
 
-Like a real one, it has no float64 and no grouped product, and mixes with no CPU tensor but a scalar or an index.
-It says nothing about which operators torch_npu has.
+Like a real one, it has no float64, has torch_npu's grouped product instead of torch's, and mixes with no CPU tensor but
+a scalar or an index. It says nothing about which other operators torch_npu has.
 """
 
 import contextlib
+import itertools
 from types import SimpleNamespace
 
 import torch
@@ -18,11 +19,13 @@ TAKE_CPU_TENSORS = (aten.copy_, aten._to_copy, aten.index, aten.index_put_, aten
 
 
 class Module(backend_registration._DummyBackendModule):
+    name = "Stand-in"
+
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
 
     def get_device_properties(self, index):
-        return SimpleNamespace(name="Stand-in", vector_core_num=56, total_memory=2**36)
+        return SimpleNamespace(name=self.name, vector_core_num=56, total_memory=2**36)
 
 
 backend_registration._setup_privateuseone_for_python_backend("npu", Module())
@@ -30,6 +33,40 @@ NPU = torch.device("npu", 0)
 # Autocast can be switched on, but casts nothing by itself.
 AUTOCAST = torch.library.Library("_", "IMPL")
 AUTOCAST.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+
+# The arguments of torch_npu 2.14's operator that unquantised products use, in its order and with its defaults.
+OPERATORS = torch.library.Library("npu", "DEF")
+OPERATORS.define(
+    "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor? group_list=None, int? split_item=0, "
+    "int? group_type=None, int? group_list_type=0) -> Tensor[]"
+)
+# The `group_type` of each call.
+grouped_calls = []
+
+
+@torch.library.impl(OPERATORS, "npu_grouped_matmul", "CPU")
+def grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=None, group_list_type=0):
+    """One tensor in, one weight and one out, within the documented limits. What it need not write is NaN."""
+    (x,), (weight,) = x, weight
+    assert split_item in (2, 3) and group_type in (0, 2) and group_list_type in (0, 1)
+    assert x.dtype == weight.dtype and x.dtype in (torch.bfloat16, torch.float16, torch.float32)
+    assert group_list.dtype == torch.int64 and group_list.ndim == 1 and 0 < len(group_list) <= 1024
+    assert x.ndim == 2 and x.numel() and x.shape[1] == weight.shape[-2]
+    for matrix in (x, weight):
+        assert matrix.is_contiguous() or matrix.mT.is_contiguous()
+        assert matrix.shape[-1 if matrix.is_contiguous() else -2] < 65536
+    ends = [0, *(group_list.cumsum(0) if group_list_type else group_list).tolist()]
+    assert ends == sorted(ends) and ends[-1] <= x.shape[group_type // 2]
+    spans = [slice(*pair) for pair in itertools.pairwise(ends)]
+    grouped_calls.append(group_type)
+    if group_type == 2:
+        # x must be transposed, which only a tensor that is not contiguous can be, and the weight must not be.
+        assert not x.is_contiguous() and weight.ndim == 2 and weight.is_contiguous()
+        unwritten = x.new_full((len(x), weight.shape[1]), torch.nan)
+        return [torch.stack([x[:, span] @ weight[span] if span.start < span.stop else unwritten for span in spans])]
+    assert x.is_contiguous() and weight.ndim == 3
+    unwritten = x.new_full((len(x) - ends[-1], weight.shape[2]), torch.nan)
+    return [torch.cat([*(x[span] @ matrix for span, matrix in zip(spans, weight, strict=True)), unwritten])]
 
 
 class OnNPU(torch.Tensor):

@@ -11,6 +11,7 @@ WIDTH, SIZE, EXPERTS, TOP_K = 32, 16, 4, 2
 
 @pytest.mark.parametrize("tokens", [5, 70])
 @pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.tilelang
 def test_an_moe_counts_as_its_linear_layers_would(tokens, frozen, backend, device):
     moe = MoE(WIDTH, SIZE, EXPERTS, TOP_K, device=device).requires_grad_(not frozen)
     x = torch.randn(tokens, WIDTH, device=device, requires_grad=True)

@@ -118,6 +118,12 @@ def test_what_is_not_routed_is_not_read(device, grouped_mm_calls):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def test_tilelang_declines_autocast_on_a_cpu(tilelang_backend):
+    indices = torch.tensor([[0, 2]])
+    with torch.autocast("cpu"), pytest.raises(ValueError, match="moe_experts: on a CPU the kernels take float32"):
+        nnkit.ops.moe_experts(indices=indices, **expert_inputs(indices, torch.float32))
+
+
 def test_first_and_second_derivatives():
     indices = torch.tensor([[0, 2], [-1, 2], [3, 0]])
     inputs = tuple(expert_inputs(indices, torch.float64, width=3, size=2).values())
@@ -153,6 +159,7 @@ def check_same_layer(ours, theirs, device, **arguments):
 @pytest.mark.parametrize(
     ("kind", "scoring"), [("hash_moe", "sqrtsoftplus"), ("moe", "sqrtsoftplus"), ("moe", "sigmoid")]
 )
+@pytest.mark.tilelang
 def test_matches_transformers_deepseek_v4(backend, device, kind, scoring):
     v4 = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
     config = v4.DeepseekV4Config(
@@ -297,6 +304,7 @@ NEAR_FLOAT16_OVERFLOW = {
 
 @pytest.mark.parametrize("name", NEAR_FLOAT16_OVERFLOW)
 @pytest.mark.parametrize("tokens", [1, 66])
+@pytest.mark.tilelang(narrow=True)
 def test_float16_experts_overflow_no_sooner_than_a_plain_loop(name, tokens, backend, device):
     value, weight, down, upstream = NEAR_FLOAT16_OVERFLOW[name]
     indices, width, size = torch.tensor([0, 1], device=device).expand(tokens, 2), 16, 8

@@ -43,6 +43,7 @@ def test_the_defaults_are_deepseeks_algorithm():
     torch.testing.assert_close(param.data, weight)
 
 
+@pytest.mark.tilelang
 def test_with_its_settings_it_follows_torchs_muon(backend, device):
     weight, *grads = torch.randn(3, 24, 40, device=device)
     settings = {"gamma": 0.2, "coefficients": DEEPSEEK_STEPS[:5]}
@@ -56,6 +57,7 @@ def test_with_its_settings_it_follows_torchs_muon(backend, device):
 
 
 @pytest.mark.parametrize("split", [8, [4, 4, 8]], ids=str)
+@pytest.mark.tilelang
 def test_fused_and_stacked_matrices_move_as_they_would_apart(split, backend, device):
     weight, grad = torch.randn(2, 2, 16, 24, device=device)
 
@@ -87,6 +89,7 @@ def test_equal_shapes_share_batches_that_change_no_bit(triton_backend, device, m
     assert batches[2:] == [(2, 16, 32)] * 3 + [(1, 32, 16)]
 
 
+@pytest.mark.tilelang
 def test_the_gradients_scale_does_not_matter(backend, device):
     weight, *grads = torch.randn(3, 8, 24, device=device)
     plain, *scaled = (
@@ -95,6 +98,7 @@ def test_the_gradients_scale_does_not_matter(backend, device):
     assert_same_bits(scaled, [plain, plain])
 
 
+@pytest.mark.tilelang
 def test_a_zero_gradient_only_decays(backend, device):
     weight = torch.randn(8, 24, device=device)
     (param,), optimizer = stepped([weight], [[torch.zeros_like(weight)]], **QUICK)
@@ -112,6 +116,7 @@ def test_an_idle_matrix_comes_to_rest():
     assert optimizer.state[param]["momentum_buffer"].all() and torch.equal(param, before)
 
 
+@pytest.mark.tilelang(narrow=True)
 def test_without_nesterov_a_16_bit_momentum_is_not_normalised(backend, device):
     weight, grad = torch.randn(2, 8, 24, device=device).bfloat16()
     settings = {"nesterov": False, "momentum": 0.5, "momentum_dtype": torch.bfloat16}
@@ -120,6 +125,7 @@ def test_without_nesterov_a_16_bit_momentum_is_not_normalised(backend, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.tilelang(narrow=True)
 def test_16_bit_parameters_keep_learning(dtype, backend, device):
     ones = torch.ones(64, 64, device=device)
     # Each step is a fiftieth of the spacing below 1.
@@ -132,6 +138,7 @@ def test_16_bit_parameters_keep_learning(dtype, backend, device):
 
 
 @pytest.mark.parametrize("fault", [math.nan, -math.inf])
+@pytest.mark.tilelang(narrow=True)
 def test_a_step_that_is_not_finite_is_skipped_whole(fault, backend, device):
     weights = list(torch.randn(2, 8, 24, device=device).half())
     good, bad = ([torch.randn_like(weight) for weight in weights] for _ in range(2))

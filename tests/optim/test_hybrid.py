@@ -263,6 +263,7 @@ def test_a_router_that_is_added_later_is_balanced():
     assert optimizer.expert_load["1.gate"].counts.sum() == 18 and model[1].gate.e_score_correction_bias.any()
 
 
+@pytest.mark.tilelang(narrow=True)
 def test_a_16_bit_norm_keeps_learning(backend, device):
     model = nn.LayerNorm(4096, bias=False, device=device, dtype=torch.bfloat16)
     optimizer = HybridOptimizer(model, 1e-4, weight_decay=0.0)

@@ -83,7 +83,8 @@ OPTIMIZERS = [
         shapes=((11, 8), (3, 5, 7)),
         read_state=read_moments,
         reference=adamw,
-        sparse_on=("eager", "triton"),
+        sparse_on=("eager", "triton", "tilelang"),
         stochastic="stochastic_rounding",
+        tilelang=True,
     ),
 ]

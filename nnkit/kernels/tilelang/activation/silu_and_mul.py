@@ -19,6 +19,11 @@ def _clamped(gate: Expr, up: Expr, limit: Expr) -> tuple[Expr, Expr]:
     return T.Select(gate > limit, limit, gate), T.Select(up > limit, limit, T.Select(up < -limit, -limit, up))
 
 
+def _unless_clamped(value: Expr, limit: Expr, grad: Expr) -> Expr:
+    """As with torch's clamp, a NaN gets no gradient either. An infinite limit is none."""
+    return T.Select((value <= limit) | (limit > torch.finfo(torch.float32).max), grad, 0.0)
+
+
 @T.macro
 def _e4m3_code(value: Expr) -> Expr:
     """The byte of the nearest FP8 value, with ties to even. The cpu dialect has no such type."""
@@ -66,8 +71,8 @@ def _silu_and_mul_backward(
                 dot[0] += grads[0, cell] * (gate * opening * up)
                 grads[0, cell] *= weight[0]
             slope = opening * (1.0 + gate * (1.0 - opening))
-            for_x[0, cell] = T.Select(halves[0, cell] > limit, 0.0, grads[0, cell] * up * slope)
-            for_x[1, cell] = T.Select(magnitude(halves[1, cell]) > limit, 0.0, grads[0, cell] * (gate * opening))
+            for_x[0, cell] = _unless_clamped(halves[0, cell], limit, grads[0, cell] * up * slope)
+            for_x[1, cell] = _unless_clamped(magnitude(halves[1, cell]), limit, grads[0, cell] * (gate * opening))
         grad_x.store(column, for_x, width)
     if grad_weight is not None:
         team.sum(dot)
