@@ -11,7 +11,8 @@ from nnkit.kernels.tilelang.operands import reads, whole, writes
 from nnkit.kernels.tilelang.plan import Split
 from nnkit.kernels.tilelang.team import Expr, Row, Team, filled, magnitude, sigmoid
 
-_E4M3_MAX, _E4M3_TINY = 448.0, 2.0**-6
+# The float32 bits of 2⁻⁶, 448 and infinity.
+_E4M3_TINY, _E4M3_MAX, _INFINITY = 0x3C800000, 0x43E00000, 0x7F800000
 
 
 def _clamped(gate: Expr, up: Expr, limit: Expr) -> tuple[Expr, Expr]:
@@ -27,19 +28,16 @@ def _unless_clamped(value: Expr, limit: Expr, grad: Expr) -> Expr:
 @T.macro
 def _e4m3_code(value: Expr) -> Expr:
     """The byte of the nearest FP8 value, with ties to even. The cpu dialect has no such type."""
-    size, sign = magnitude(value), (T.reinterpret(value, "uint32") >> 24) & T.uint32(0x80)
-    # NaN fails every comparison, and keeps this.
-    code = filled(1, T.uint32(0x7F), "uint32")
-    if size < _E4M3_TINY:
+    # The bits are compared, because TileLang simplifies a chain of comparisons of floats as if there were no NaN.
+    bits, sign = T.reinterpret(value, "int32") & (2**31 - 1), (T.reinterpret(value, "int32") >> 24) & 0x80
+    code = filled(1, T.Select(bits > _INFINITY, 0x7F, 0x7E), "int32")
+    if bits < _E4M3_TINY:
         # From 2¹⁴ up, float32 is spaced as FP8's subnormals are.
-        lifted = size + 2.0**14
-        code[0] = T.reinterpret(lifted, "uint32") & T.uint32(0xF)
-    elif size < _E4M3_MAX:
-        bits = T.reinterpret(size, "uint32")
+        lifted = magnitude(value) + 2.0**14
+        code[0] = T.reinterpret(lifted, "int32") & 0xF
+    elif bits < _E4M3_MAX:
         # 20 bits of mantissa go, and the exponent's bias falls from 127 to 7.
-        code[0] = ((bits + T.uint32(2**19 - 1) + ((bits >> 20) & T.uint32(1))) >> 20) - T.uint32(120 << 3)
-    elif size >= _E4M3_MAX:
-        code[0] = T.uint32(0x7E)
+        code[0] = ((bits + (2**19 - 1) + ((bits >> 20) & 1)) >> 20) - (120 << 3)
     return T.cast(code[0] | sign, "float32")
 
 
