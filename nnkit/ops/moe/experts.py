@@ -137,5 +137,5 @@ def moe_experts(
         # Autocast has made 16-bit floats, which these kernels decline there.
         select("moe_experts", [rows])
     # A library's products sum in an order that follows the strides.
-    matrices = gate_up_proj.contiguous(), down_proj.contiguous()
-    return eager.experts_around(functools.partial(_weighted_swiglu, backend), rows, *matrices, *rest)
+    gate_up_proj, down_proj = gate_up_proj.contiguous(), down_proj.contiguous()
+    return eager.experts_around(functools.partial(_weighted_swiglu, backend), rows, gate_up_proj, down_proj, *rest)
