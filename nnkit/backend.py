@@ -82,11 +82,10 @@ def backend_for(device: torch.device | str) -> str:
     return _choose("its ops", KERNEL_BACKENDS, torch.device(device), None)
 
 
-def select(op: str, tensors: Sequence[Tensor], limit: str | None = None, triton_only: str | None = None) -> str:
+def select(op: str, tensors: Sequence[Tensor], limit: str | None = None) -> str:
     """The backend for one call of `op`, on the device of the first of its `tensors`.
 
-    `limit` is the reason, if there is one, why the kernels decline this call. `triton_only` names a part of
-    the call that TileLang lacks.
+    `limit` is the reason, if there is one, why the kernels decline this call.
     """
     device, dtypes = tensors[0].device, [tensor.dtype for tensor in tensors]
     if device.type == "meta" and is_rehearsing():
@@ -97,11 +96,8 @@ def select(op: str, tensors: Sequence[Tensor], limit: str | None = None, triton_
         limit = "the kernels do not run under torch.func or torch.jit.trace"
     elif torch.float64 in dtypes:
         limit = "the kernels take bfloat16, float16 and float32, got float64"
-    elif limit is None and candidate(device.type) == "tilelang":
-        if triton_only is not None:
-            limit = f"there is no tilelang kernel for {triton_only}"
-        elif device.type == "cpu" and any(dtype in _CPU_LACKS for dtype in dtypes):
-            limit = "on a CPU the kernels take float32, got 16-bit floats"
+    elif device.type == "cpu" and candidate(device.type) == "tilelang" and any(dtype in _CPU_LACKS for dtype in dtypes):
+        limit = limit or "on a CPU the kernels take float32, got 16-bit floats"
     if candidate(device.type) in BY_DEFINITION[op]:
         # The backend must be usable, but its kernels' limits play no part.
         _choose(op, BY_DEFINITION[op], device, None)
