@@ -16,6 +16,8 @@ KERNEL_BACKENDS = ("triton", "tilelang")
 BACKENDS = ("auto", "eager", *KERNEL_BACKENDS)
 # The kernel backends of each op that has any.
 IMPLEMENTED: dict[str, tuple[str, ...]] = {}
+# The kernel backends on which an op runs its definition by design. That is no fallback, so it is not warned of.
+BY_DEFINITION: dict[str, tuple[str, ...]] = {}
 # What TileLang's kernels decline on a CPU. Its C has no bfloat16.
 _CPU_LACKS = (torch.bfloat16, torch.float16)
 _NOT_OPTED_IN = "its kernels have never run on an NPU. Try `python -m nnkit check`, then set NNKIT_NPU_KERNELS=1"
@@ -80,11 +82,10 @@ def backend_for(device: torch.device | str) -> str:
     return _choose("its ops", KERNEL_BACKENDS, torch.device(device), None)
 
 
-def select(op: str, tensors: Sequence[Tensor], limit: str | None = None, triton_only: str | None = None) -> str:
+def select(op: str, tensors: Sequence[Tensor], limit: str | None = None) -> str:
     """The backend for one call of `op`, on the device of the first of its `tensors`.
 
-    `limit` is the reason, if there is one, why the kernels decline this call. `triton_only` names a part of
-    the call that TileLang lacks.
+    `limit` is the reason, if there is one, why the kernels decline this call.
     """
     device, dtypes = tensors[0].device, [tensor.dtype for tensor in tensors]
     if device.type == "meta" and is_rehearsing():
@@ -95,11 +96,12 @@ def select(op: str, tensors: Sequence[Tensor], limit: str | None = None, triton_
         limit = "the kernels do not run under torch.func or torch.jit.trace"
     elif torch.float64 in dtypes:
         limit = "the kernels take bfloat16, float16 and float32, got float64"
-    elif limit is None and candidate(device.type) == "tilelang":
-        if triton_only is not None:
-            limit = f"there is no tilelang kernel for {triton_only}"
-        elif device.type == "cpu" and any(dtype in _CPU_LACKS for dtype in dtypes):
-            limit = "on a CPU the kernels take float32, got 16-bit floats"
+    elif device.type == "cpu" and candidate(device.type) == "tilelang" and any(dtype in _CPU_LACKS for dtype in dtypes):
+        limit = limit or "on a CPU the kernels take float32, got 16-bit floats"
+    if candidate(device.type) in BY_DEFINITION[op]:
+        # The backend must be usable, but its kernels' limits play no part.
+        _choose(op, BY_DEFINITION[op], device, None)
+        return "eager"
     return _choose(op, IMPLEMENTED[op], device, limit)
 
 
