@@ -30,11 +30,6 @@ def example(case, device, lead=(7,), dtype=torch.bfloat16):
     return case.inputs(Maker(lead, dtype, device), **case.example)
 
 
-def projects_in_torch(case, backend):
-    """A library's matrix product sums in an order that follows the batch and the strides."""
-    return backend == "tilelang" and case.tf32
-
-
 def assert_same_bits(actual, expected):
     actual, expected = tensors_in(actual), tensors_in(expected)
     assert len(actual) == len(expected) > 0

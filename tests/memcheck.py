@@ -20,6 +20,7 @@ FURTHER = {
     "mhc_block": [(tokens, {"streams": 4, "width": 4608}) for tokens in (37, 1061)],
     "mhc_head": [(1061, {"streams": 4, "width": 4608})],
     "mhc_stack": [(37, {"streams": 4, "width": 1536, "single_pass": False})],
+    "rotate": [(37, {"eps": 1e-6})],
     "engram_gate": [(3, {"width": 8213})],
     "orthogonalize": [(2, {"width": 421, "height": 277}), (2, {"width": 101, "height": 203})],
     "sparse_attention": [
@@ -62,19 +63,12 @@ def large_tables(device):
                 optimizer.zero_grad()
 
 
-def muon(device):
-    """The passes around `orthogonalize`."""
-    param = torch.ones(3, 38, 261, dtype=torch.bfloat16, device=device)
-    param.grad = torch.randn_like(param)
-    nnkit.Muon([param], 0.1, split_rows=19).step()
-
-
 def main(backend, *names, device="cuda"):
     launched = record_launches(backend)
     nnkit.set_backend(backend)
     for name in names:
-        if name in ("large_tables", "muon"):
-            globals()[name](device)
+        if name == "large_tables":
+            large_tables(device)
             continue
         case = CASES[name]
         for tokens, sizes in [(37, {}), *FURTHER.get(name, ())]:

@@ -80,7 +80,7 @@ def crash(result):
 
 
 def test_every_op_has_a_case_whose_sizes_its_definition_takes():
-    assert set(CASES) == set(IMPLEMENTED) | set(nnkit.ops.__all__)
+    assert {case.name for case in CASES.values()} == set(IMPLEMENTED) | set(nnkit.ops.__all__)
     for case in CASES.values():
         assert case.label in nnkit.ops.__all__ or case.label.partition(".")[0] in nnkit.__all__
         for size in TOKENS:

@@ -50,7 +50,7 @@ def _check(options: argparse.Namespace, device: torch.device) -> bool:
     on_cpu = device.type == "cpu"
     dtypes = options.dtype or ["float32" if on_cpu else "bfloat16"]
     sizes = options.size or (["odd"] if on_cpu and name == "triton" else list(TOKENS))
-    cases = {case.name: case for found in options.ops for case in found} if options.ops else CASES
+    cases = {case.label: case for found in options.ops for case in found} if options.ops else CASES
     return check(list(cases.values()), name, device, list(dict.fromkeys(dtypes)), list(dict.fromkeys(sizes)))
 
 

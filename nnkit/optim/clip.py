@@ -12,6 +12,7 @@ from nnkit._precision import compute_dtype
 from nnkit._shards import is_distributed, local_part
 from nnkit._torch import foreach_norm, sparse_count
 from nnkit.functional.engram.lookup import sparse_tensor
+from nnkit.modules._host_memory import can_pin
 from nnkit.ops.engram.lookup import row_backend
 from nnkit.ops.engram.sparse_rows import check_sparse_rows, has_sparse_rows, merge_rows
 from nnkit.optim._host_tables import sent_to, staging_device
@@ -96,5 +97,5 @@ def _merged(param: Any) -> tuple[Tensor, Tensor]:
     check_sparse_rows(grad)
     if (device := staging_device("engram_lookup", param)) is not None:
         grad = sent_to(device, grad)
-    ids, sums = merge_rows(row_backend(grad), grad)
+    ids, sums = merge_rows(row_backend(grad, on_host=can_pin(param)), grad)
     return ids.unsqueeze(0), sums

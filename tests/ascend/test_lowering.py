@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 pytest.importorskip("tilelang")
 
 import nnkit
+from nnkit._diagnose.cases import CASES as CHECKED
+from nnkit.backend import IMPLEMENTED
 from nnkit.kernels.tilelang import launch, limits
 from nnkit.kernels.tilelang.operands import Slot
 from nnkit.kernels.tilelang.plan import DIALECTS, ROW_ROLES, Split, make_plan
@@ -43,6 +45,12 @@ RUNS = [
     ("engram_gate", 7, BF16, {"streams": 4, "width": 7168}),
     ("engram_hash", 37, BF16, {"layers": 2, "max_ngram": 4, "heads": 3}),
     ("engram_rows", 37, BF16, {"layers": 1, "max_ngram": 3, "heads": 2, "length": 9} | CONTEXT),
+    ("engram_lookup", 37, BF16, {"columns": 3, "num_rows": 5, "row_width": 528}),
+    ("moe_experts", 19, BF16, {"width": 24, "expert_size": 528, "experts": 3, "top_k": 2, "limit": 1.5}),
+    ("scaled_silu_and_mul", 37, BF16, {"width": 544}),
+    ("rotate", 37, BF16, {"heads": 5, "head_dim": 80, "pairs": 7, "eps": 1e-6, "inverse": True}),
+    ("muon_update", 7, BF16, {"width": 1024, "seed": -(2**40) - 5}),
+    ("sample", 7, BF16, {"vocabulary": 1061, "most": 50, "per_row": True, "top_logprobs": 3}),
     ("topk_gate", 101, BF16, {"experts": 73, "top_k": 5}),
     ("moe_topk_gate", 101, BF16, ROUTING | {"scoring": "softmax"}),
     ("normalize_weight", 1601, BF16, {"top_k": 5}),
@@ -62,7 +70,7 @@ def inputs(name, tokens, dtype, sizes):
     return CASES[name].inputs(Maker((tokens,), dtype, "cpu"), **sizes)
 
 
-def variants_of(name, arguments, monkeypatch):
+def variants_of(name, arguments, monkeypatch, cases=CASES):
     """The kernels that an op launches. None of them runs."""
     variants = []
 
@@ -73,7 +81,7 @@ def variants_of(name, arguments, monkeypatch):
     with monkeypatch.context() as patch:
         emulate(patch, None)
         patch.setattr(launch, "_compiled", skipped)
-        run(CASES[name], CASES[name].op, arguments)
+        run(cases[name], cases[name].op, arguments)
     return variants
 
 
@@ -86,6 +94,17 @@ def test_the_ascendc_gives_the_right_numbers(spec, monkeypatch, capfd):
 
 def test_those_runs_reach_every_kernel(monkeypatch):
     reached = {variant.body.name for spec in RUNS for variant in variants_of(spec[0], inputs(*spec), monkeypatch)}
+    assert reached == KERNEL_NAMES["tilelang"]
+
+
+def test_the_check_command_reaches_every_kernel(monkeypatch):
+    reached = {
+        variant.body.name
+        for name, case in CHECKED.items()
+        if "tilelang" in IMPLEMENTED.get(case.name, ())
+        for sizes in (case.odd, case.aligned)
+        for variant in variants_of(name, case.inputs(Maker((3,), BF16, "cpu"), **sizes), monkeypatch, CHECKED)
+    }
     assert reached == KERNEL_NAMES["tilelang"]
 
 
@@ -187,14 +206,6 @@ def test_schedules_and_token_counts_compile_nothing(monkeypatch):
 def test_a_cpu_declines_16_bit_floats(dtype):
     with pytest.raises(ValueError, match="cannot run mhc_expand: on a CPU the kernels take float32"):
         nnkit.ops.mhc_expand(torch.ones(2, dtype=dtype))
-
-
-def test_a_sparse_gradient_is_declined_before_any_update():
-    dense, sparse = (torch.ones(3, 2, requires_grad=True) for _ in range(2))
-    dense.grad, sparse.grad = torch.ones(3, 2), torch.ones(3, 2).to_sparse(1)
-    with pytest.raises(ValueError, match="there is no tilelang kernel for sparse gradients"):
-        nnkit.SinkhornOptimizer([dense, sparse], 0.1).step()
-    assert (dense == 1).all()
 
 
 def test_a_sublayer_may_run_under_autocast_on_a_cpu():

@@ -6,15 +6,7 @@ import torch
 from nnkit.backend import IMPLEMENTED
 from tests.cases import CASES
 from tests.cases.case import Maker
-from tests.harness import (
-    assert_matches_definition,
-    assert_same_bits,
-    cases_where,
-    leaves,
-    map_tensors,
-    projects_in_torch,
-    tensors_in,
-)
+from tests.harness import assert_matches_definition, assert_same_bits, cases_where, leaves, map_tensors, tensors_in
 
 pytestmark = pytest.mark.gpu
 
@@ -53,13 +45,6 @@ def test_more_than_2_to_the_31_elements(case, kernel_backend, device):
         return tails, grads
 
     small = arguments | {name: map_tensors(lambda tensor: tensor[-tail:].clone(), arguments[name]) for name in own}
-    if projects_in_torch(case, kernel_backend):
-        # Unfused, the backward would fill an 80 GB device. Its kernels are those of the single ops.
-        outputs = [output[-tail:] for output in tensors_in(case.op(**arguments))]
-        for actual, expected in zip(outputs, tensors_in(case.op(**small)), strict=True):
-            # Sums in another order flip some roundings. An offset that wrapped would be off by whole values.
-            torch.testing.assert_close(actual, expected, rtol=0, atol=2**-6 * expected.abs().max().item())
-        return
     (outputs, grads), (expected_outputs, expected_grads) = last_tokens(arguments), last_tokens(small)
     assert_same_bits(outputs, expected_outputs)
     for grad, expected in zip(grads, expected_grads, strict=True):

@@ -46,8 +46,7 @@ def memcheck(backend, *arguments):
 @pytest.mark.parametrize("backend", KERNEL_NAMES)
 def test_every_kernel_is_clean(backend):
     pytest.importorskip(backend)
-    names = [op for op, backends in IMPLEMENTED.items() if backend in backends]
-    names += ["large_tables", "muon"] if backend == "triton" else []
+    names = [op for op, backends in IMPLEMENTED.items() if backend in backends] + ["large_tables"]
     with ThreadPoolExecutor(PROCESSES) as pool:
         shares = [names[at::PROCESSES] for at in range(PROCESSES)]
         runs = pool.map(lambda share: memcheck(backend, "-m", "tests.memcheck", backend, *share), shares)

@@ -125,10 +125,8 @@ def test_compiles_to_one_graph(case, backend, device):
     # Inductor would spend most of the suite's time building C++ for the eager definitions.
     compiler = "inductor" if fused and device.type == "cuda" else "aot_eager"
     compiled = torch.compile(lambda **arguments: case.op(**arguments), fullgraph=True, backend=compiler)
-    # Inductor drops the roundings between unfused blocks, and the bound holds only for the definition's roundings.
-    dtype = torch.float32 if (backend, case.name) == ("tilelang", "mhc_stack") else torch.bfloat16
     for tokens in (7, 33):
-        assert_matches_definition(case, example(case, device, (tokens,), dtype), compiled)
+        assert_matches_definition(case, example(case, device, (tokens,)), compiled)
 
 
 @cases_where(lambda case: case.differentiable and case.name in IMPLEMENTED)

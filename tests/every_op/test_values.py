@@ -21,7 +21,6 @@ from tests.harness import (
     example,
     kernel_cases,
     map_tensors,
-    projects_in_torch,
     run,
     tensors_in,
 )
@@ -105,7 +104,7 @@ def misaligned(tensor):
 def test_any_strides(case, layout, backend, device):
     arguments = example(case, device, (2, 3))
     result = assert_matches_definition(case, arguments, copy=layout)
-    if backend in IMPLEMENTED.get(case.name, ()) and not projects_in_torch(case, backend):
+    if backend in IMPLEMENTED.get(case.name, ()):
         assert_same_bits(result.tensors, run(case, case.op, arguments).tensors)
 
 
@@ -125,8 +124,6 @@ def test_a_broadcast_gradient(case, backend, device):
 
 @cases_where(lambda case: case.name in IMPLEMENTED and case.per_token and case.batch_independent)
 def test_a_tokens_bits_do_not_depend_on_its_batch(case, kernel_backend, device):
-    if projects_in_torch(case, kernel_backend):
-        pytest.skip("the projection is torch's matrix product")
     tokens = 4096 if device.type == "cuda" else 70
     sizes = case.example | ({"width": 1032 if device.type == "cuda" else 264} if "width" in case.example else {})
     arguments = case.inputs(Maker((tokens,), torch.bfloat16, device), **sizes)

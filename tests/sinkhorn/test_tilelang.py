@@ -40,6 +40,9 @@ def test_a_host_table_trains_as_on_the_eager_backend(dtype, hybrid, device, monk
         # In 16 bits, this other parameter would need a kernel.
         training.layer.wkv.float()
         training.train(range(2))
+        training.backward(2)
+        nnkit.clip_grad_norm_(training.table.parameters(), 0.5)
+        training.optimizer.step()
         training.table.weight.grad = torch.ones_like(training.table.weight)
         training.optimizer.step()
         return training.held()

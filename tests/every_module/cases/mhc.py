@@ -167,6 +167,7 @@ MODULES = [
     ),
     ModuleCase(
         name="MHCHead",
+        tilelang=True,
         choices=EPSILONS,
         changeable=("eps", "norm_eps"),
         inputs=streams,

@@ -9,8 +9,8 @@ import tilelang.language.common as T
 from nnkit.kernels.tilelang.launch import run
 from nnkit.kernels.tilelang.operands import Number, reads, updates, whole, writes
 from nnkit.kernels.tilelang.plan import Split
-from nnkit.kernels.tilelang.sinkhorn.finalize import _FLOAT16_TINY, _FLOAT32_MAX, _scramble
-from nnkit.kernels.tilelang.team import Expr, Row, Team, filled, magnitude
+from nnkit.kernels.tilelang.rounding import key_of_row, rounded_stochastically
+from nnkit.kernels.tilelang.team import Expr, Row, Team
 
 _WIDTH = 1024
 
@@ -41,17 +41,6 @@ def _muon_advance(
 
 
 @T.macro
-def _rounded_stochastically(value: Expr, noise: Expr, dtype: str) -> Expr:
-    """As in the Sinkhorn step's definition."""
-    dropped = 13 if dtype == "float16" else 16
-    lift = filled(1)
-    if dtype == "float16" and magnitude(value) < _FLOAT16_TINY:
-        lift[0] = T.Select(value < 0.0, -_FLOAT16_TINY, _FLOAT16_TINY)
-    bits = (T.reinterpret(value + lift[0], "uint32") + (noise & T.uint32(2**dropped - 1))) >> dropped << dropped
-    return T.Select(magnitude(value) <= _FLOAT32_MAX, T.reinterpret(bits, "float32") - lift[0], value)
-
-
-@T.macro
 def _muon_descend(
     team: Team,
     update: Row,
@@ -65,15 +54,13 @@ def _muon_descend(
 ) -> None:
     step = rate[0]
     if seed is not None:
-        key = _scramble(_scramble(seed[0]) ^ T.cast(seed[0] >> 32, "uint32"))
-        row_key = _scramble(_scramble(first_row + team.row) ^ key)
+        row_key = key_of_row(seed[0], first_row + team.row)
     for column in team.columns(width):
         values, weights = update.load(column), weight.load(column)
         for cell in T.unroll(team.vector):
             weights[0, cell] = weights[0, cell] * (1.0 - step * weight_decay) - step * (values[0, cell] * alpha)
             if seed is not None:
-                noise = _scramble(row_key ^ T.cast(column + cell, "uint32"))
-                weights[0, cell] = _rounded_stochastically(weights[0, cell], noise, weight.dtype)
+                weights[0, cell] = rounded_stochastically(weights[0, cell], row_key, column + cell, weight.dtype)
         weight.store(column, weights)
 
 

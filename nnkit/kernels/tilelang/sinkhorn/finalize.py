@@ -1,18 +1,15 @@
 """sinkhorn_finalize on a matrix [R, w], and the optimizer's descent along its result."""
 
-import torch
 from torch import Tensor
 
 import tilelang.language.common as T
 from nnkit.kernels.tilelang.launch import run
 from nnkit.kernels.tilelang.operands import reads, updates, whole, writes
 from nnkit.kernels.tilelang.plan import Split
+from nnkit.kernels.tilelang.rounding import key_of_row, rounded_stochastically
 from nnkit.kernels.tilelang.sinkhorn.listed_rows import listed, own_row
 from nnkit.kernels.tilelang.sinkhorn.scaled import load_scaled, scaled_norm
-from nnkit.kernels.tilelang.team import Expr, Row, Team, filled, magnitude
-
-_FLOAT32_MAX = 3.4028234663852886e38
-_FLOAT16_TINY = 2.0**-14
+from nnkit.kernels.tilelang.team import Expr, Row, Team
 
 
 @T.macro
@@ -25,15 +22,6 @@ def _finalize(
         for cell in T.unroll(team.vector):
             values[0, cell] = values[0, cell] / (norm + eps) * alpha
         (matrix if out is None else out).store(column, values)
-
-
-@T.macro
-def _scramble(value: Expr) -> Expr:
-    """The definition's hash of the low 32 bits."""
-    bits = filled(1, T.cast(value, "uint32"), "uint32")
-    for _ in T.unroll(2):
-        bits[0] = (bits[0] ^ (bits[0] >> 16)) * T.uint32(0x45D9F3B)
-    return bits[0] ^ (bits[0] >> 16)
 
 
 @T.macro
@@ -50,26 +38,19 @@ def _descend(
     eps: Expr,
     alpha: Expr,
     weight_decay: Expr,
-    dropped: int,
     width: int,
 ) -> None:
     source, target = own_row(matrix, sources, width), own_row(weight, targets, width)
     norm = scaled_norm(team, source, row_scale, col_scale, width)
     if seed is not None:
-        key = _scramble(_scramble(seed[0]) ^ T.cast(seed[0] >> 32, "uint32"))
-        row_key = _scramble(_scramble(team.row if targets is None else targets[0]) ^ key)
+        row_key = key_of_row(seed[0], team.row if targets is None else targets[0])
     for column in team.columns(width):
         values, weights = load_scaled(team, source, row_scale, col_scale, column), target.load(column)
         for cell in T.unroll(team.vector):
             balanced = values[0, cell] / (norm + eps) * alpha
             weights[0, cell] = weights[0, cell] * (1.0 - lr[0] * weight_decay) - lr[0] * balanced
-            if seed is not None and magnitude(weights[0, cell]) <= _FLOAT32_MAX:
-                noise = _scramble(row_key ^ T.cast(column + cell, "uint32")) & T.uint32(2**dropped - 1)
-                lift = filled(1)
-                if dropped == 13 and magnitude(weights[0, cell]) < _FLOAT16_TINY:
-                    lift[0] = T.Select(weights[0, cell] < 0.0, -_FLOAT16_TINY, _FLOAT16_TINY)
-                bits = (T.reinterpret(weights[0, cell] + lift[0], "uint32") + noise) & T.uint32(2**32 - 2**dropped)
-                weights[0, cell] = T.reinterpret(bits, "float32") - lift[0]
+            if seed is not None:
+                weights[0, cell] = rounded_stochastically(weights[0, cell], row_key, column + cell, weight.dtype)
         target.store(column, weights)
 
 
@@ -100,5 +81,4 @@ def descend(
     operands |= reads(row_scale=row_scale, sources=sources, targets=targets)
     operands |= whole(col_scale=col_scale, lr=lr, seed=rounding_seed)
     numbers = {"eps": eps, "alpha": alpha, "weight_decay": weight_decay}
-    dropped = 13 if weight.dtype == torch.float16 else 16
-    run(_descend, rows, Split(width, matrix.dtype), **operands, **numbers, dropped=dropped, width=width)
+    run(_descend, rows, Split(width, matrix.dtype), **operands, **numbers, width=width)
