@@ -23,7 +23,6 @@ from nnkit.backend import IMPLEMENTED
 from nnkit.kernels.triton import launch, tiles
 from nnkit.ops.engram.lookup import copy_rows
 from nnkit.ops.moe import experts
-from nnkit.ops.muon import update as muon
 from nnkit.ops.sinkhorn.finalize import descend
 from nnkit.ops.sinkhorn.step import step
 from nnkit.ops.sinkhorn.update import advance
@@ -114,14 +113,6 @@ def trace_large_tables(count):
     descend("triton", rows, row_scale, scale, 1e-20, 1.0, host_table, table.new_empty(()), 0.0, None, None, ids)
 
 
-def trace_muon(count):
-    """The passes around `orthogonalize`."""
-    rows = torch.empty(count, 2048, device="meta")
-    scalar, seed = rows.new_empty(()), rows.new_empty((), dtype=torch.int64)
-    muon.advance("triton", rows, rows, rows.bfloat16(), scalar.bool(), scalar, 0.9, True)
-    muon.descend("triton", rows.bfloat16(), rows.bfloat16(), scalar, 1.0, 0.1, seed, count)
-
-
 def main(name, *flags):
     compiled, report = compile_instead_of_launching(name), []
 
@@ -145,7 +136,6 @@ def main(name, *flags):
                 record(case.name, variant.name, run, case.token_classes)
     record("moe_experts", "autocast", trace_experts_under_autocast, CASES["moe_experts"].token_classes)
     record("large tables", "tuned", trace_large_tables, (48,))
-    record("Muon", "tuned", trace_muon, (48,))
     print(json.dumps(report, indent=1))
 
 

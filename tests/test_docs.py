@@ -151,5 +151,5 @@ def test_the_table_of_ops_says_which_have_kernels():
             return "kernels around torch's products" if op in AROUND_PRODUCTS.get(backend, ()) else "kernels"
         return "definition" if op not in IMPLEMENTED or backend in BY_DEFINITION[op] else "none"
 
-    expected = {case.label: [kind(op, backend) for backend in KERNEL_BACKENDS] for op, case in CASES.items()}
+    expected = {case.label: [kind(case.name, each) for each in KERNEL_BACKENDS] for case in CASES.values()}
     assert dict(listed) == expected and len(listed) == len(expected)

@@ -26,7 +26,6 @@ def op(
     *,
     limit: Callable[..., str | None] | None = None,
     any_dtype: Sequence[str] = (),
-    has_backends: tuple[str, ...] | None = None,
     definition_on: tuple[str, ...] = (),
     runs_eager: bool = False,
 ) -> Callable[[Callable[..., Any]], Callable[P, R]]:
@@ -35,9 +34,9 @@ def op(
     `check`, `limit` and `fused` get every argument, by position. `limit` gives the reason why the kernels decline a
     call, or None. The first two may read only the arguments' signature, since they are not asked again.
 
-    A backend has the op if it has a file where the definition's lies, unless `has_backends` lists them. The backends
-    `definition_on` leave it to torch by design. The tensors `any_dtype` have no say in the choice. Only with
-    `runs_eager` does `fused` get the eager backend's calls too.
+    A backend has the op if it has a file where the definition's lies. The backends `definition_on` leave it to torch
+    by design. The tensors `any_dtype` have no say in the choice. Only with `runs_eager` does `fused` get the eager
+    backend's calls too.
     """
     name, signature = definition.__name__, inspect.signature(definition)
     parameters = list(signature.parameters.values())
@@ -47,9 +46,7 @@ def op(
     floats = [at for at, each in enumerate(parameters) if each.annotation in (float, float | None)]
     deciding = [at for at, each in enumerate(parameters) if each.name not in any_dtype]
     file = Path(*definition.__module__.split(".")[-2:]).with_suffix(".py")
-    backends.IMPLEMENTED[name] = has_backends or tuple(
-        each for each in backends.KERNEL_BACKENDS if (_KERNELS / each / file).exists()
-    )
+    backends.IMPLEMENTED[name] = tuple(each for each in backends.KERNEL_BACKENDS if (_KERNELS / each / file).exists())
     backends.BY_DEFINITION[name] = definition_on
 
     def tensors_in(arguments: list[Any]) -> list[Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnkit.backend import select
+from nnkit.backend import candidate, select
 from nnkit.functional.muon import update as eager
 from nnkit.ops._entry import op
 from nnkit.ops._kernel import kernel
@@ -44,8 +44,9 @@ def select_step(rows: int, columns: int, *tensors: Tensor) -> str:
 
 
 def select_descent(weight: Tensor) -> str:
-    """For `descend` alone, which AdamW borrows. That must still run in float64, which the kernels decline."""
-    return "eager" if weight.dtype == torch.float64 else select("muon_update", [weight])
+    """For `descend` alone, which AdamW borrows. That must still run in float64, and on a host table."""
+    is_left = weight.dtype == torch.float64 or (weight.is_cpu and candidate("cpu") == "tilelang")
+    return "eager" if is_left else select("muon_update", [weight])
 
 
 def advance_rows(backend: str, *arguments: Any) -> None:
