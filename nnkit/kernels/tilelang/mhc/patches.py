@@ -6,6 +6,7 @@ A kernel's row is a patch, and it reaches its operands in device memory.
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 import tilelang.language.common as T
 from nnkit.kernels.tilelang.plan import WARP, Split
@@ -14,15 +15,22 @@ from nnkit.kernels.tilelang.team import Expr, Team
 # So many rows in a run take the same part of fn, which they then find in the cache.
 _NEIGHBOURS = 8
 _MOST_MIXES = 12
+# Half the registers of a CUDA thread, when two programs share a multiprocessor.
+_MOST_SUMS = 64
 
 
 def mixes_at_once(mixes: int) -> int:
     return max(count for count in range(1, _MOST_MIXES + 1) if mixes % count == 0)
 
 
-def along_fn(width: int, resident: int) -> Split:
+def tokens_at_once(x: Tensor, sums_per_token: int) -> int:
+    """Each load of fn serves so many. An Ascend thread has few registers."""
+    return min(_MOST_SUMS // sums_per_token, 8) if x.is_cuda else 2
+
+
+def along_fn(width: int) -> Split:
     """A warp to a patch. Its vectors are float32 ones, since fn makes most of the loads."""
-    return Split(width, torch.float32, WARP, resident)
+    return Split(width, torch.float32, WARP, resident=2)
 
 
 def count_patches(tokens: int, tile: int, parts: int) -> int:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 import tilelang.language.common as T
 from nnkit.kernels.tilelang.launch import run
-from nnkit.kernels.tilelang.mhc.patches import along_fn, count_patches, mixes_at_once, own_patch
+from nnkit.kernels.tilelang.mhc.patches import along_fn, count_patches, mixes_at_once, own_patch, tokens_at_once
 from nnkit.kernels.tilelang.operands import Number, whole
 from nnkit.kernels.tilelang.team import Expr, Row, Team, filled
 
@@ -45,15 +45,11 @@ def _project(
                 partials[start + mixes] = sums[at * (group + 1) + group]
 
 
-def _tile(x: Tensor) -> int:
-    return 8 if x.is_cuda else 2
-
-
 def project(x: Tensor, fn: Tensor) -> Tensor:
     """[T, n, mixes + 1]: each stream's share of the projection, and then its sum of squares."""
-    (streams, width), tokens, mixes = x.shape[-2:], x.shape[:-2].numel(), len(fn)
-    partials, tile, group = x.new_empty(tokens, streams, mixes + 1, dtype=torch.float32), _tile(x), mixes_at_once(mixes)
+    (streams, width), tokens, mixes, group = x.shape[-2:], x.shape[:-2].numel(), len(fn), mixes_at_once(len(fn))
+    partials, tile = x.new_empty(tokens, streams, mixes + 1, dtype=torch.float32), tokens_at_once(x, group + 1)
     rows, operands = count_patches(tokens, tile, mixes // group * streams), whole(x=x, fn=fn, partials=partials)
     sizes = {"tile": tile, "group": group, "mixes": mixes, "streams": streams, "width": width}
-    run(_project, rows, along_fn(width, 1), **operands, tokens=Number(tokens), **sizes)
+    run(_project, rows, along_fn(width), **operands, tokens=Number(tokens), **sizes)
     return partials

@@ -8,14 +8,15 @@ from torch import Tensor
 
 import tilelang.language.common as T
 from nnkit.kernels.tilelang.launch import run
-from nnkit.kernels.tilelang.mhc.patches import Patch, along_fn, count_patches, mixes_at_once, own_patch
+from nnkit.kernels.tilelang.mhc.patches import Patch, along_fn, count_patches, mixes_at_once, own_patch, tokens_at_once
 from nnkit.kernels.tilelang.operands import Number, whole
 from nnkit.kernels.tilelang.team import Expr, Local, Row, Team
 
 # The columns of a patch: one vector for each thread of a CUDA warp.
-_X_COLUMNS, _FN_COLUMNS = 128, 128
+_COLUMNS = 128
 # The gradient of fn is summed over runs of tokens. They are short enough to give so many patches, and to stay accurate.
 _FN_PATCHES, _SHORTEST_RUN, _LONGEST_RUN = 4096, 32, 2048
+# Tokens whose loads are in flight together.
 _UNROLL = 8
 
 
@@ -69,9 +70,9 @@ def _add_projection(
 def _streams_grad(
     team: Team, grad: Row, fn: Row, out: Row, tokens: Expr, tile: int, mixes: int, streams: int, width: int, **rest: Any
 ) -> None:
-    patch = own_patch(team, tokens, tile, -(-width // _X_COLUMNS))
-    for offset in team.columns(_X_COLUMNS):
-        column = patch.part * _X_COLUMNS + offset
+    patch = own_patch(team, tokens, tile, -(-width // _COLUMNS))
+    for offset in team.columns(_COLUMNS):
+        column = patch.part * _COLUMNS + offset
         if column < width and patch.has(0):
             grads, own = team.empty(tile * streams), team.empty(streams)
             for at in T.unroll(tile):
@@ -108,13 +109,13 @@ def _add_tokens(
 def _fn_grad(
     team: Team, x: Row, grad: Row, partials: Row, tokens: Expr, run_length: Expr, group: int, mixes: int, length: int
 ) -> None:
-    groups, pieces = mixes // group, -(-length // _FN_COLUMNS)
+    groups, pieces = mixes // group, -(-length // _COLUMNS)
     number = T.truncdiv(team.row, groups * pieces)
     part = T.cast(T.truncmod(team.row, groups * pieces), "int32")
     count = T.cast(T.min(run_length, tokens - number * run_length), "int32")
     first, first_mix = number * run_length, T.truncmod(part, groups) * group
-    for offset in team.columns(_FN_COLUMNS):
-        column = T.truncdiv(part, groups) * _FN_COLUMNS + offset
+    for offset in team.columns(_COLUMNS):
+        column = T.truncdiv(part, groups) * _COLUMNS + offset
         if column < length:
             sums = team.empty(group)
             for mix, cell in team.cells(group):
@@ -127,26 +128,21 @@ def _fn_grad(
             partials.store((number * mixes + first_mix) * length + column, sums, length)
 
 
-def _tile(x: Tensor) -> int:
-    return min(16 // x.shape[-2], 8) if x.is_cuda else 2
-
-
 def _launch_fn_grad(x: Tensor, grad: Tensor, out: Tensor) -> None:
     (mixes, length), tokens, group = out.shape, x.shape[:-2].numel(), mixes_at_once(len(out))
-    parts = mixes // group * -(-length // _FN_COLUMNS)
+    parts = mixes // group * -(-length // _COLUMNS)
     run_length = min(max(-(-tokens * parts // _FN_PATCHES), _SHORTEST_RUN), _LONGEST_RUN)
     partials = out.new_empty(-(-tokens // run_length), mixes, length)
     operands = whole(x=x, grad=grad, partials=partials) | {"tokens": Number(tokens), "run_length": Number(run_length)}
-    split = along_fn(length, 2)
-    run(_fn_grad, len(partials) * parts, split, **operands, group=group, mixes=mixes, length=length)
+    run(_fn_grad, len(partials) * parts, along_fn(length), **operands, group=group, mixes=mixes, length=length)
     torch.sum(partials, 0, out=out)
 
 
 def project_backward(x: Tensor, grad: Tensor, fn: Tensor, x_factor: Tensor, *rest: Any) -> None:
     pre, grad_mixed, comb, grad_out, grad_x, grad_fn = rest
-    (streams, width), tokens, tile = x.shape[-2:], x.shape[:-2].numel(), _tile(x)
+    (streams, width), tokens, tile = x.shape[-2:], x.shape[:-2].numel(), tokens_at_once(x, 4 * x.shape[-2])
     _launch_fn_grad(x, grad, grad_fn)
     operands = whole(x=x, grad=grad, fn=fn, out=grad_x, x_factor=x_factor)
     operands |= whole(pre=pre, grad_mixed=grad_mixed, comb=comb, grad_out=grad_out)
     sizes = {"tokens": Number(tokens), "tile": tile, "mixes": len(fn), "streams": streams, "width": width}
-    run(_streams_grad, count_patches(tokens, tile, -(-width // _X_COLUMNS)), along_fn(width, 2), **operands, **sizes)
+    run(_streams_grad, count_patches(tokens, tile, -(-width // _COLUMNS)), along_fn(width), **operands, **sizes)
