@@ -25,7 +25,7 @@ def mixes_at_once(mixes: int) -> int:
 
 def tokens_at_once(x: Tensor, sums_per_token: int) -> int:
     """Each load of fn serves so many. An Ascend thread has few registers."""
-    return min(_MOST_SUMS // sums_per_token, 8) if x.is_cuda else 2
+    return min(_MOST_SUMS // sums_per_token, 8) if x.device.type == "cuda" else 2
 
 
 def along_fn(width: int) -> Split:
