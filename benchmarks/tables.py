@@ -209,7 +209,7 @@ def _longest(rows: list[Row]) -> Iterator[Line]:
 
 def _parts(rows: list[Row]) -> Iterator[Line]:
     """Of the first workload only. The brackets hold mHC's share of the step's kernels."""
-    for name in ("nnkit", "nnkit_no_muon", "transformers", "eager"):
+    for name in ("nnkit", "nnkit_no_muon", "tilelang", "transformers", "eager"):
         if parts := rows[0].results.get(name, {}).get("parts_ms"):
             cells = {part: figure(spent) for part, spent in parts.items() if spent >= 0.05}
             if "mHC" in cells:

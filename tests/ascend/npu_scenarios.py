@@ -12,8 +12,9 @@ from unittest import mock
 import torch
 
 import nnkit
+from nnkit import _signature
 from nnkit._diagnose.command import main
-from nnkit.functional.moe import grouped
+from nnkit.functional.moe.experts import _weighted_swiglu
 from tests.ascend import stand_in_npu
 from tests.ascend.stand_in_npu import NPU
 from tests.cases import CASES
@@ -108,13 +109,19 @@ def autocast_and_balancing():
     assert layer.gate.e_score_correction_bias.any()
 
 
-def grouped_calls_of(indices, dtype=torch.float32, width=6, size=5, experts=4):
+def grouped_calls_of(indices, dtype=torch.bfloat16, width=6, size=5, experts=4, backend="tilelang"):
     """Compares the experts with a CPU's, and gives the `group_type` of each grouped product that they took."""
     case = CASES["moe_experts"]
     arguments = case.inputs(Maker((len(indices),), dtype, "cpu"), width, size, experts, len(indices[0]))
     arguments["indices"] = torch.tensor(indices)
     stand_in_npu.grouped_calls.clear()
-    on_npu = run(case, case.op, arguments, lambda tensor: tensor.to(NPU, copy=True))
+    # The op as that backend runs it, with the definition in place of the kernel that this device cannot run.
+    with (
+        mock.patch("nnkit.backend.select", lambda *_: backend),
+        mock.patch("nnkit.ops.moe.experts._weighted_swiglu", lambda _, *rest: _weighted_swiglu(*rest)),
+        mock.patch.dict(_signature.KNOWN, clear=True),
+    ):
+        on_npu = run(case, case.op, arguments, lambda tensor: tensor.to(NPU, copy=True))
     torch.testing.assert_close([each.cpu() for each in on_npu.tensors], run(case, case.op, arguments).tensors)
     return sorted(stand_in_npu.grouped_calls)
 
@@ -123,21 +130,19 @@ def grouped_experts():
     """Each of the two products and its two gradients is one call, and the host reads no load."""
     skipped_and_empty = [[0, 3], [-1, 3], [4, 0]]
     with mock.patch.object(stand_in_npu.OnNPU, "tolist", None):
-        for dtype in (torch.float32, torch.bfloat16, torch.float16):
-            assert grouped_calls_of(skipped_and_empty, dtype) == [0, 0, 0, 0, 2, 2]
+        assert grouped_calls_of(skipped_and_empty) == [0, 0, 0, 0, 2, 2]
         for indices, sizes in (([[-1, -1]], {}), ([[0, 1023]], {"experts": 1024}), ([[0, 0]], {"experts": 1})):
             assert grouped_calls_of(indices, **sizes) == [0, 0, 0, 0, 2, 2]
+    # The second product is a float32 one.
+    assert grouped_calls_of(skipped_and_empty, torch.float16) == [0, 0, 2]
 
 
 def experts_past_the_grouped_products_limits():
     for indices, sizes in (([[0, 1024]], {"experts": 1025}), ([[0, 1]], {"width": 65536}), ([[0, 1]], {"width": 1})):
         assert not grouped_calls_of(indices, **sizes)
     assert not grouped_calls_of([[2]])
-    for name, has_it in {"310P3": False, "910ProB": False, "910B": False, "910B4": True, "910_9392": True}.items():
-        grouped._npu_trains_grouped.cache_clear()
-        with mock.patch.object(stand_in_npu.Module, "name", f"Ascend{name}"):
-            assert bool(grouped_calls_of([[0, 1]])) == has_it, name
-    grouped._npu_trains_grouped.cache_clear()
+    assert not grouped_calls_of([[0, 1]], torch.float32)
+    assert not grouped_calls_of([[0, 1]], backend="eager")
 
 
 def command(*argv):

@@ -49,14 +49,14 @@ def grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=None,
     """One tensor in, one weight and one out, within the documented limits. What it need not write is NaN."""
     (x,), (weight,) = x, weight
     assert split_item in (2, 3) and group_type in (0, 2) and group_list_type in (0, 1)
-    assert x.dtype == weight.dtype and x.dtype in (torch.bfloat16, torch.float16, torch.float32)
+    assert x.dtype == weight.dtype and x.dtype in (torch.bfloat16, torch.float16)
     assert group_list.dtype == torch.int64 and group_list.ndim == 1 and 0 < len(group_list) <= 1024
     assert x.ndim == 2 and x.numel() and x.shape[1] == weight.shape[-2]
     for matrix in (x, weight):
         assert matrix.is_contiguous() or matrix.mT.is_contiguous()
         assert matrix.shape[-1 if matrix.is_contiguous() else -2] < 65536
     ends = [0, *(group_list.cumsum(0) if group_list_type else group_list).tolist()]
-    assert ends == sorted(ends) and ends[-1] <= x.shape[group_type // 2]
+    assert ends == sorted(ends) and ends[-1] == x.shape[group_type // 2]
     spans = [slice(*pair) for pair in itertools.pairwise(ends)]
     grouped_calls.append(group_type)
     if group_type == 2:
@@ -65,8 +65,7 @@ def grouped_matmul(x, weight, *, group_list=None, split_item=0, group_type=None,
         unwritten = x.new_full((len(x), weight.shape[1]), torch.nan)
         return [torch.stack([x[:, span] @ weight[span] if span.start < span.stop else unwritten for span in spans])]
     assert x.is_contiguous() and weight.ndim == 3
-    unwritten = x.new_full((len(x) - ends[-1], weight.shape[2]), torch.nan)
-    return [torch.cat([*(x[span] @ matrix for span, matrix in zip(spans, weight, strict=True)), unwritten])]
+    return [torch.cat([x[span] @ matrix for span, matrix in zip(spans, weight, strict=True)])]
 
 
 class OnNPU(torch.Tensor):

@@ -273,16 +273,17 @@ def test_the_kernels_give_the_eager_curve_with_muon(train, shrink, device, dtype
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.gpu)])
 def test_tilelang_follows_eager_resumes_and_samples(train, shrink, device, capsys, dtype, tilelang_backend):
     shrink(dtype=dtype)
+    tolerance = 2e-3 if dtype == "float32" else 3e-2
     flags = f"--batch-size 16 --seq-len 64 --lr 0.01 --device {device} --sample-bytes 12"
     for backend in ("eager", "tilelang"):
         train(f"{flags} --steps 6 --backend {backend} --out {backend}")
-    assert losses("tilelang") == pytest.approx(losses("eager"), abs=2e-3 if dtype == "float32" else 3e-2)
+    assert losses("tilelang") == pytest.approx(losses("eager"), abs=tolerance)
     assert losses("tilelang")[-1] < losses("tilelang")[0] - 0.2
     whole = capsys.readouterr().out
 
     train(f"{flags} --steps 3 --backend tilelang --out halves")
     train(f"{flags} --steps 6 --backend tilelang --out halves --resume")
-    assert "Backend: tilelang" in whole and losses("halves") == pytest.approx(losses("tilelang"), abs=3e-2)
+    assert "Backend: tilelang" in whole and losses("halves") == pytest.approx(losses("tilelang"), abs=tolerance)
     # On a GPU, torch's attention adds its gradients in no fixed order.
     if device.type == "cpu":
         assert_same_run("halves", "tilelang")

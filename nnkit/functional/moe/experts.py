@@ -73,8 +73,8 @@ def moe_experts(
 
     The products follow autocast as `nn.Linear` does, and the result has their dtype. In this definition,
     the host does not wait for the GPU if they are bfloat16, d and n are multiples of 8, E is under 1024,
-    and the GPU has compute capability 9 or 10; nor for an NPU within the limits of its grouped product.
-    Otherwise each product, in backward too, first reads the experts' loads.
+    and the GPU has compute capability 9 or 10. Otherwise each product, in backward too, first reads the
+    experts' loads.
     """
     check_moe_experts(x, gate_up_proj, down_proj, indices, weights, limit)
     return experts_around(_weighted_swiglu, x, gate_up_proj, down_proj, indices, weights, limit)
@@ -88,6 +88,7 @@ def experts_around(
     indices: Tensor,
     weights: Tensor,
     limit: float | None,
+    npu_product: bool = False,
 ) -> Tensor:
     """`moe_experts`, with the caller's function for what lies between the two products."""
     dtype, num_experts, top_k = product_dtype(x), gate_up_proj.shape[0], indices.shape[-1]
@@ -105,7 +106,7 @@ def experts_around(
     with no_autocast(x.device):
         rows = _Gather.apply(x.reshape(-1, x.shape[-1]).to(dtype), owners, token_places)
         row_weights = _Gather.apply(weights.where(routed, 0.0).reshape(-1, 1), order, places.unsqueeze(-1))
-        pre = grouped_linear(rows, gate_up_proj.to(dtype), ends)
+        pre = grouped_linear(rows, gate_up_proj.to(dtype), ends, npu_product)
         # Weighting ahead of the second product spares backward from keeping its wider output.
         if dtype == torch.float16:
             # No value may overflow unless it does in a plain loop. So a weight's size beyond 1 goes with the output,
@@ -113,7 +114,8 @@ def experts_around(
             gains = row_weights.detach().float().abs().clamp(min=1)
             hidden = weighted_swiglu(pre, row_weights.float() / gains, limit, torch.float32)
             rounded = hidden + (hidden.half() - hidden).detach()
-            rows = grouped_linear(rounded, down_proj.to(dtype).float(), ends).half() * gains
+            rows = grouped_linear(rounded, down_proj.to(dtype).float(), ends, npu_product).half() * gains
         else:
-            rows = grouped_linear(weighted_swiglu(pre, row_weights, limit, dtype), down_proj.to(dtype), ends)
+            hidden = weighted_swiglu(pre, row_weights, limit, dtype)
+            rows = grouped_linear(hidden, down_proj.to(dtype), ends, npu_product)
         return _Gather.apply(rows, token_places, owners).view(x.shape).to(dtype)

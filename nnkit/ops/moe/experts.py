@@ -138,4 +138,5 @@ def moe_experts(
         select("moe_experts", [rows])
     # A library's products sum in an order that follows the strides.
     gate_up_proj, down_proj = gate_up_proj.contiguous(), down_proj.contiguous()
-    return eager.experts_around(functools.partial(_weighted_swiglu, backend), rows, gate_up_proj, down_proj, *rest)
+    swiglu = functools.partial(_weighted_swiglu, backend)
+    return eager.experts_around(swiglu, rows, gate_up_proj, down_proj, *rest, npu_product=True)

@@ -44,9 +44,9 @@ def select_step(rows: int, columns: int, *tensors: Tensor) -> str:
 
 
 def select_descent(weight: Tensor) -> str:
-    """For `descend` alone, which AdamW borrows. That must still run in float64, and on a host table."""
-    is_left = weight.dtype == torch.float64 or (weight.is_cpu and candidate("cpu") == "tilelang")
-    return "eager" if is_left else select("muon_update", [weight])
+    """For `descend` alone, which AdamW borrows. That must still run on what the kernels decline."""
+    is_narrow_on_cpu = weight.is_cpu and weight.itemsize == 2 and candidate("cpu") == "tilelang"
+    return "eager" if weight.dtype == torch.float64 or is_narrow_on_cpu else select("muon_update", [weight])
 
 
 def advance_rows(backend: str, *arguments: Any) -> None:

@@ -22,5 +22,7 @@ def advance(
     momentum_norm: Tensor,
     sure_sums: Tensor,
 ) -> None:
+    # The compiler takes two operands to be apart.
+    grad = None if grad is not None and grad.data_ptr() == direction.data_ptr() else grad
     sparse = {} if ids is None else {"ids": ids, "row_decay": row_decay, "momentum_norm": momentum_norm}
     update_rows(grad, buffer, direction, beta, nesterov, row_norm, finite.to(torch.int32), **sparse)
