@@ -10,6 +10,8 @@ unexport PYTHONDONTWRITEBYTECODE
 train: .venv-train/installed
 	.venv-train/bin/python examples/train_tiny.py $(ARGS)
 
+# The compilers free and allocate large blocks all the time, and glibc would return each one to the kernel.
+test: export GLIBC_TUNABLES := glibc.malloc.trim_threshold=1073741824:glibc.malloc.mmap_threshold=33554432
 test: .venv-test/installed
 	.venv-test/bin/python -m pytest -n 2 $(ARGS)
 

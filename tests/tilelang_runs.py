@@ -18,6 +18,9 @@ def takes_part(item, has_gpu):
     params, mark = item.callspec.params, item.get_closest_marker("tilelang")
     if not has_gpu and (params.get("dtype") in NARROW or (mark and mark.kwargs.get("narrow"))):
         return False
+    # Each stream count compiles every kernel anew.
+    if not has_gpu and params.get("streams") in (2, 5, 6, 7) and os.environ.get("HYPOTHESIS_PROFILE") != "thorough":
+        return False
     return "tilelang" in IMPLEMENTED.get(params["case"].name, ()) if "case" in params else mark is not None
 
 

@@ -48,10 +48,10 @@ def test_a_batch_of_calls_sets_the_mode_and_never_accumulates(mode):
 @pytest.mark.parametrize(
     ("flags", "modes"),
     [
-        ("", ["step", "forward", "graph_step", "graph"]),
-        ("--no-decode", ["step", "graph_step"]),
+        ("", ["step", "forward", "step", "graph_step", "graph"]),
+        ("--no-decode", ["step", "step", "graph_step"]),
         ("--graph", ["graph_step", "graph"]),
-        ("--no-graph", ["step", "forward"]),
+        ("--no-graph", ["step", "forward", "step"]),
     ],
 )
 def test_training_is_timed_without_and_in_a_graph(flags, modes):

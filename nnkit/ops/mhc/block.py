@@ -12,6 +12,8 @@ from nnkit.ops.mhc.stack import limit
 
 @op(eager.mhc_block, eager.check_mhc_block, limit=limit)
 def mhc_block(backend: str, x: Tensor, *rest: Any) -> Any:
-    *block, iters, eps, norm_eps = rest
-    x, _, (extra,) = run_fused(backend, x.contiguous(), [block], (iters, eps, norm_eps), None, None)
+    fn, scale, base, sublayer, iters, eps, norm_eps = rest
+    x, _, (extra,) = run_fused(
+        backend, x.contiguous(), [(fn, scale, base, sublayer)], (iters, eps, norm_eps), None, None
+    )
     return x if extra is None else (x, *extra)

@@ -25,6 +25,6 @@ def mhc_stack(backend: str, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor | Non
     # The compiler chooses for itself what to keep of the definition.
     if backend == "eager" and (recompute is None or torch.compiler.is_compiling()):
         return eager.mhc_stack(x, *lists, *numbers, pre=pre)
-    arguments = (x.contiguous(), list(zip(*lists, strict=True)), numbers, pre, recompute)
+    arguments: Any = (x.contiguous(), list(zip(*lists, strict=True)), numbers, pre, recompute)
     x, pre, extras = run_composed(*arguments) if backend == "eager" else run_fused(backend, *arguments)
     return x, pre, [extra or () for extra in extras]

@@ -10,11 +10,13 @@ from torch import Tensor
 
 import tilelang.language.common as T
 from nnkit.kernels.tilelang.plan import WARP, Split
-from nnkit.kernels.tilelang.team import Expr, Team
+from nnkit.kernels.tilelang.team import Expr, Local, Row, Team
 
 # So many rows in a run take the same part of fn, which they then find in the cache.
 _NEIGHBOURS = 8
 _MOST_MIXES = 12
+# The columns of a patch in backward: one vector for each thread of a CUDA warp.
+COLUMNS = 128
 # Half the registers of a CUDA thread, when two programs share a multiprocessor.
 _MOST_SUMS = 64
 
@@ -39,11 +41,12 @@ def count_patches(tokens: int, tile: int, parts: int) -> int:
 
 @dataclass
 class Patch:
-    """Some of the `tokens` from `first` on, and one `part` of the work on each."""
+    """`tile` of the `tokens` from `first` on, and one `part` of the work on each."""
 
     first: Expr
     part: Expr
     tokens: Expr
+    tile: int
 
     def has(self, at: Expr) -> Expr:
         return self.first + at < self.tokens
@@ -52,9 +55,13 @@ class Patch:
         """Past the end it is the last one again, so that loads need no mask."""
         return T.min(self.first + at, self.tokens - 1)
 
+    def load(self, operand: Row, width: int, column: Expr, length: int = 0) -> Local:
+        """For each token, `length` elements or a vector from `column` on, of an operand [T, width]."""
+        return operand.gather(lambda at: self.token(at) * width + column, self.tile, length)
+
 
 @T.macro
 def own_patch(team: Team, tokens: Expr, tile: int, parts: int) -> Patch:
     first = (T.truncdiv(team.row, _NEIGHBOURS * parts) * _NEIGHBOURS + T.truncmod(team.row, _NEIGHBOURS)) * tile
     part = T.cast(T.truncmod(T.truncdiv(team.row, _NEIGHBOURS), parts), "int32")
-    return Patch(first, part, tokens)
+    return Patch(first, part, tokens, tile)

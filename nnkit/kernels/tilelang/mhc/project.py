@@ -28,7 +28,7 @@ def _project(
     # For each token, its mixes and then its squares.
     sums = filled(tile * (group + 1))
     for column in team.columns(width):
-        xs = x.gather(lambda at, column=column: (patch.token(at) * streams + stream) * width + column, tile)
+        xs = patch.load(x, streams * width, stream * width + column)
         for at, cell in team.cells(tile):
             sums[at * (group + 1) + group] += xs[at, cell] * xs[at, cell]
         for mix in T.unroll(group):

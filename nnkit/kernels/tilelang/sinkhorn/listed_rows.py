@@ -26,8 +26,8 @@ class _ListedRow(Row):
     def __setitem__(self, column: Expr, value: Expr) -> None:
         super().__setitem__(self.start + column, value)
 
-    def load(self, column: Expr, parts: int = 1, stride: int = 0) -> Local:
-        return super().load(self.start + column, parts, stride)
+    def gather(self, start: Callable[[Expr], Expr], parts: int, length: int = 0) -> Local:
+        return super().gather(lambda part: self.start + start(part), parts, length)
 
     def store(self, column: Expr, values: Local, stride: int = 0) -> None:
         super().store(self.start + column, values, stride)

@@ -6,14 +6,10 @@ from nnkit.kernels.tilelang.team import Expr, Local, Row, Team, filled
 
 @T.macro
 def load_scaled(team: Team, matrix: Row, row_scale: Row, col_scale: Row, column: Expr) -> Local:
-    """A row whose scale is 0 is not read."""
-    values = team.empty()
+    """A row whose scale is 0 gives 0, whatever it holds. A branch would spare its loads, but make the others wait."""
+    values, scales = matrix.load(column), col_scale.load(column)
     for cell in T.unroll(team.vector):
-        values[0, cell] = 0.0
-    if row_scale[0] != 0.0:
-        stored, scales = matrix.load(column), col_scale.load(column)
-        for cell in T.unroll(team.vector):
-            values[0, cell] = stored[0, cell] * row_scale[0] * scales[0, cell]
+        values[0, cell] = T.Select(row_scale[0] != 0.0, values[0, cell] * row_scale[0] * scales[0, cell], 0.0)
     return values
 
 
