@@ -11,6 +11,7 @@ from nnkit.backend import IMPLEMENTED
 from tests.harness import map_tensors
 
 NARROW = (torch.bfloat16, torch.float16)
+IS_THOROUGH = os.environ.get("HYPOTHESIS_PROFILE") == "thorough"
 
 
 def takes_part(item, has_gpu):
@@ -18,8 +19,8 @@ def takes_part(item, has_gpu):
     params, mark = item.callspec.params, item.get_closest_marker("tilelang")
     if not has_gpu and (params.get("dtype") in NARROW or (mark and mark.kwargs.get("narrow"))):
         return False
-    # Each stream count compiles every kernel anew.
-    if not has_gpu and params.get("streams") in (2, 5, 6, 7) and os.environ.get("HYPOTHESIS_PROFILE") != "thorough":
+    # Each stream count compiles every kernel anew. The other tests have 3 and 4.
+    if not has_gpu and not IS_THOROUGH and "case" in params and params.get("streams", 1) not in (1, 8):
         return False
     return "tilelang" in IMPLEMENTED.get(params["case"].name, ()) if "case" in params else mark is not None
 

@@ -42,7 +42,7 @@ def test_every_op_has_a_case_and_its_definitions_signature():
 @every_case
 def test_matches_the_definition(case, backend, device):
     # TileLang compiles each example anew, and Triton's interpreter is slow.
-    divisor = 3 if backend == "tilelang" else 2 if (backend, device.type) == ("triton", "cpu") else 1
+    divisor = {("tilelang", "cpu"): 6, ("tilelang", "cuda"): 3, ("triton", "cpu"): 2}.get((backend, device.type), 1)
 
     @settings(max_examples=settings().max_examples // divisor)
     @given(data=st.data(), lead=LEADS, dtype=st.sampled_from(DTYPES), seed=st.integers(0, 2**16))
