@@ -145,19 +145,9 @@ class _Table:
                 each.mul_(factor)
         if self.listed is None:
             settle_momentum(self.state)
-            arguments = (
-                self.weight,
-                self.grad,
-                self.buffer,
-                self.rule,
-                self.norms,
-                finite,
-                self.backend,
-                shard,
-                factor,
-            )
-            with foreseen(dense_update, *arguments):
-                dense_update(*arguments)
+            arguments = (self.weight, self.grad, self.buffer, self.rule, self.norms, finite, shard, factor)
+            with foreseen(dense_update, self.backend, *arguments):
+                dense_update(self.backend, *arguments)
         else:
             sparse_update(self.backend, self.weight, self.listed, self.lazy, self.rule, finite, shard)
         return finite

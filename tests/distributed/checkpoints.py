@@ -83,7 +83,7 @@ def scenario_a_template_needs_no_scratch_and_is_filled_in_place(folder):
     before, optimizer = copy.deepcopy(whole_state(run[0])), run[1][0]
     with mock.patch.object(_table_steps, "dense_update", wraps=_table_steps.dense_update) as update:
         state = state_of(run)
-    assert [len(call.args[0]) for call in update.call_args_list] == [0, 0, 0]
+    assert [len(call.args[1]) for call in update.call_args_list] == [0, 0, 0]
     assert_close(whole_state(run[0]), before, 0)
     buffers = [each["momentum_buffer"] for each in optimizer.state.values()]
     restore(run, state)

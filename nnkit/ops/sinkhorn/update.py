@@ -125,13 +125,13 @@ def dense_scratch(backend: str, weight: Tensor, grad: Tensor, buffer: Tensor, ru
 
 
 def dense_update(
+    backend: str,
     weight: Tensor,
     grad: Tensor,
     buffer: Tensor,
     rule: Rule,
     norms: GradNorms,
     finite: Tensor,
-    backend: str,
     shard: RowShard | None = None,
     factor: Tensor | None = None,
 ) -> None:
@@ -176,5 +176,5 @@ def sinkhorn_update(backend: str, weight: Tensor, grad: Tensor, momentum_buffer:
     rule, norms = Rule(*settings), GradNorms.of(grad)
     rule = rule._replace(rounding_seed=eager.seed_or_checksum(rule.rounding_seed, weight, grad))
     finite = norms.total < math.inf
-    dense_update(weight, grad, momentum_buffer, rule, norms, finite, backend)
+    dense_update(backend, weight, grad, momentum_buffer, rule, norms, finite)
     return finite
