@@ -1,5 +1,7 @@
 """Runs an op on a case's arguments, forward and backward, and compares results."""
 
+import os
+
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from tests.cases.case import Maker
 # The suites take these from here too.
 __all__ = ["TF32_FLOOR", "in_float64", "leaves", "map_tensors", "prepare", "upstream"]
 
+IS_THOROUGH = os.environ.get("HYPOTHESIS_PROFILE") == "thorough"
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 

@@ -8,10 +8,9 @@ from dataclasses import replace
 import torch
 
 from nnkit.backend import IMPLEMENTED
-from tests.harness import map_tensors
+from tests.harness import IS_THOROUGH, map_tensors
 
 NARROW = (torch.bfloat16, torch.float16)
-IS_THOROUGH = os.environ.get("HYPOTHESIS_PROFILE") == "thorough"
 
 
 def takes_part(item, has_gpu):

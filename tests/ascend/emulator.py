@@ -5,6 +5,7 @@ That checks indexing, arithmetic, tails, barriers and flags. It does not check t
 
 import copy
 import ctypes
+import functools
 import re
 import subprocess
 import tempfile
@@ -67,6 +68,10 @@ class Emulated:
             self.kernel(*arguments)
             fault = self.library.finish_core()
             assert fault is None, fault
+
+
+# The tests share their builds, which take seconds each.
+built = functools.cache(Emulated)
 
 
 def emulate(monkeypatch, kernel_for):

@@ -19,13 +19,11 @@ TAKE_CPU_TENSORS = (aten.copy_, aten._to_copy, aten.index, aten.index_put_, aten
 
 
 class Module(backend_registration._DummyBackendModule):
-    name = "Stand-in"
-
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
 
     def get_device_properties(self, index):
-        return SimpleNamespace(name=self.name, vector_core_num=56, total_memory=2**36)
+        return SimpleNamespace(name="Stand-in", vector_core_num=56, total_memory=2**36)
 
 
 backend_registration._setup_privateuseone_for_python_backend("npu", Module())

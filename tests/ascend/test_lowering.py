@@ -17,7 +17,7 @@ from nnkit.backend import IMPLEMENTED
 from nnkit.kernels.tilelang import launch, limits
 from nnkit.kernels.tilelang.operands import Slot
 from nnkit.kernels.tilelang.plan import DIALECTS, ROW_ROLES, Split, make_plan
-from tests.ascend.emulator import Emulated, emulate
+from tests.ascend.emulator import built, emulate
 from tests.cases import CASES
 from tests.cases.case import Maker
 from tests.harness import assert_matches_definition, run
@@ -57,13 +57,6 @@ RUNS = [
     ("sinkhorn_finalize", 37, FP32, {"width": 129, "masked": True}),
     ("sinkhorn_update", 37, BF16, {"width": 528, "masked": True, "steps": 3, "momentum_dtype": BF16}),
 ]
-BUILT = {}
-
-
-def built(variant):
-    if variant not in BUILT:
-        BUILT[variant] = Emulated(variant)
-    return BUILT[variant]
 
 
 def inputs(name, tokens, dtype, sizes):

@@ -1,7 +1,5 @@
 """What is special about the lookup's TileLang kernels."""
 
-import functools
-
 import pytest
 import torch
 
@@ -10,7 +8,7 @@ pytest.importorskip("tilelang")
 from nnkit._diagnose.cases.engram import FP8_LOOKUP
 from nnkit.kernels.tilelang.engram.lookup import lookup_forward
 from nnkit.kernels.tilelang.engram.lookup_backward import sum_into_rows
-from tests.ascend.emulator import Emulated, emulate
+from tests.ascend.emulator import built, emulate
 from tests.cases.case import Maker
 from tests.harness import assert_matches_definition, assert_same_bits
 
@@ -20,7 +18,7 @@ WIDTH = 72
 
 
 def test_the_ascendc_decodes_fp8(monkeypatch):
-    emulate(monkeypatch, functools.cache(Emulated))
+    emulate(monkeypatch, built)
     assert_matches_definition(FP8_LOOKUP, FP8_LOOKUP.inputs(Maker((37,), torch.float32, "cpu"), **FP8_LOOKUP.odd))
 
 

@@ -11,10 +11,10 @@ import pytest
 pytest.importorskip("triton")
 
 from tests.ahead_of_time import TARGETS
+from tests.harness import IS_THOROUGH
 from tests.kernel_names import KERNEL_NAMES
 
 ROOT = Path(__file__).parents[2]
-IS_THOROUGH = os.environ.get("HYPOTHESIS_PROFILE") == "thorough"
 # Each target takes minutes. sm_80's tiles are also those of gfx942 and sm_120, and sm_90's are sm_100's.
 FLAGS = {"sm_80": [], "sm_90": ["--quick"], "sm_100": ["--tuned"], "gfx942": ["--tuned"]}
 

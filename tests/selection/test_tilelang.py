@@ -11,8 +11,7 @@ from nnkit import TopKSampler
 from nnkit.functional.selection.sample import sample
 from nnkit.kernels.tilelang import launch
 from nnkit.ops.selection.sample import MAX_VOCABULARY
-from tests.ascend.emulator import emulate
-from tests.ascend.test_lowering import built
+from tests.ascend.emulator import built, emulate
 from tests.selection.test_long_rows import awkward_rows
 from tests.selection.test_sample import seed_for, seeded
 

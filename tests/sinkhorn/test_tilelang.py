@@ -1,7 +1,5 @@
 """The tilelang backend's sparse step as Ascend would get it, and its host tables."""
 
-import functools
-
 import pytest
 import torch
 
@@ -10,7 +8,7 @@ pytest.importorskip("tilelang")
 import nnkit
 from nnkit._diagnose.cases.sinkhorn import SPARSE_STEP
 from nnkit.kernels.tilelang import launch
-from tests.ascend.emulator import Emulated, emulate
+from tests.ascend.emulator import built, emulate
 from tests.cases.case import Maker
 from tests.harness import assert_matches_definition, assert_same_bits, run
 from tests.sinkhorn.test_host_tables import Run
@@ -19,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("tilelang_backend", "poisoned_allocations")
 
 
 def test_the_ascendc_takes_the_dense_step_with_its_rounding_noise(monkeypatch):
-    emulate(monkeypatch, functools.cache(Emulated))
+    emulate(monkeypatch, built)
     arguments = SPARSE_STEP.inputs(Maker((101,), torch.bfloat16, "cpu"), width=264, steps=3, weight_decay=0.1)
     ours = assert_matches_definition(SPARSE_STEP, arguments).outputs[-1]
     assert (ours != run(SPARSE_STEP, SPARSE_STEP.definition, arguments).outputs[-1]).float().mean() < 1e-3
